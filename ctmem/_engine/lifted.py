@@ -1,0 +1,109 @@
+"""Even steps with few channels: several rows become one row of matrix products.
+
+With G = KB + B_impulse, a group of c rows is one step of length c·dt:
+
+    x' = Aᶜ x + Σⱼ Aᶜ⁻¹⁻ʲ G u[j]        y[i] = C Aⁱ⁺¹ x + Σⱼ≤ᵢ C Aⁱ⁻ʲ G u[j] + D u[i]
+
+Only one state in c is ever formed.
+"""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._generators.flow import AbstractFlow
+from .._numerics.rounding import matmul
+from .chunks import Outputs, scan_chunks
+from .method import Exact
+from .recurrence import shift_down, solve_recurrence
+from .rows import Rows
+from .state import LinearState
+from .system import StateSpace
+
+
+def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
+    """How many rows to lift into one, or 1 where that would not pay."""
+    if not rows.is_even or rows.mask is not None or rows.reset is not None:
+        return 1
+    out_size, states = system.readout.shape
+    # Each row pays c × in × out products for the sum within its group, and saves
+    # elementwise work on its states that is worth some 32 products each.
+    limit = min(64, math.isqrt(len(rows)))
+    if emit:
+        limit = min(limit, 32 * states // (rows.us.shape[1] * out_size))
+    if limit < 4:
+        return 1
+    divisors = [size for size in range(limit, limit // 2, -1) if len(rows) % size == 0]
+    return divisors[0] if divisors else limit
+
+
+def scan_lifted(
+    system: StateSpace,
+    flow: AbstractFlow,
+    gain: Float[Array, "in_size states"],
+    rows: Rows,
+    state: LinearState,
+    size: int,
+    method: Exact,
+    emit: bool,
+) -> tuple[Outputs, LinearState]:
+    """Runs rows whose number is a multiple of `size`."""
+    lags = rows.dt * jnp.arange(size + 1, dtype=rows.dt.dtype)
+    responses = _propagate(flow, flow.change, lags[:-1], gain)
+    to_state = responses[::-1].reshape(-1, gain.shape[1])
+    from_state = _propagate(flow, flow.change_transposed, lags[1:], system.readout)
+    from_state = from_state.reshape(-1, gain.shape[1]).T
+    within = _toeplitz(system, responses)
+    transition = flow.transition(lags[-1], shared=True)
+
+    def run(groups: Rows, start: LinearState) -> tuple[Outputs, LinearState]:
+        xs, state = solve_recurrence(
+            flow, transition, groups, start, groups.us @ to_state, method.is_parallel
+        )
+        if not emit:
+            return None, state
+        before = shift_down(xs, start.x + start.error)
+        return before @ from_state + _causal_product(groups.us, within, size), state
+
+    groups = Rows(rows.us.reshape(len(rows) // size, -1), lags[-1], None, None)
+    ys, state = scan_chunks(run, groups, state, method.rows_per_chunk(len(groups)))
+    return None if ys is None else ys.reshape(len(rows), -1), state
+
+
+def _propagate(
+    flow: AbstractFlow,
+    change: Callable,
+    lags: Float[Array, " lags"],
+    vectors: Float[Array, "channels states"],
+) -> Float[Array, "lags channels states"]:
+    def after(lag: Array) -> Array:
+        transition = flow.transition(lag, shared=False)
+        return vectors + jax.vmap(change, (None, 0))(transition, vectors)
+
+    return jax.vmap(after)(lags)
+
+
+def _toeplitz(
+    system: StateSpace, responses: Float[Array, "size in_size states"]
+) -> Float[Array, "size*in_size group_outputs"]:
+    """The matrix from a group's inputs to its outputs."""
+    size, in_size, _ = responses.shape
+    kernel = matmul(responses, system.readout.T)
+    kernel = kernel.at[0].add(system.direct(jnp.eye(in_size, dtype=kernel.dtype)))
+    lag = jnp.arange(size)[None] - jnp.arange(size)[:, None]
+    blocks = jnp.where((lag >= 0)[:, :, None, None], kernel[jnp.abs(lag)], 0)
+    return blocks.transpose(0, 2, 1, 3).reshape(size * in_size, -1)
+
+
+def _causal_product(
+    groups: Float[Array, "groups inputs"], within: Float[Array, "inputs outputs"], size: int
+) -> Float[Array, "groups outputs"]:
+    """`groups @ within`, where NaN does not pass back in time through the zeros."""
+    finite = jnp.isfinite(groups)
+    inputs, outputs = within.shape
+    first_bad = jnp.min(jnp.where(finite, size, jnp.arange(inputs)[None] * size // inputs), axis=1)
+    spoilt = jnp.arange(outputs)[None] * size // outputs >= first_bad[:, None]
+    return jnp.where(spoilt, jnp.nan, jnp.where(finite, groups, 0) @ within)

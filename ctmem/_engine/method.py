@@ -1,0 +1,54 @@
+import math
+
+import equinox as eqx
+import jax
+
+from .._arguments import as_size, check_option
+
+
+class Exact(eqx.Module):
+    """The default `method` of every layer: exact steps, on a schedule that suits the
+    platform. The schedule changes time and memory, and results only by round-off.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        ys = layer(jnp.ones((100, 3)), method=ctmem.Exact(parallel=True))
+        ```
+    """
+
+    parallel: bool | None = eqx.field(static=True)
+    chunk_size: int | None = eqx.field(static=True)
+
+    def __init__(self, *, parallel: bool | None = None, chunk_size: int | None = None):
+        """**Arguments:**
+
+        - `parallel`: whether the rows of a chunk are combined as a tree, in a number of
+            passes that grows with the logarithm of its length, or one after another. By
+            default they are, unless JAX's default backend is the CPU. Set it to export
+            for a GPU from a CPU.
+        - `chunk_size`: how many rows have their states in memory at once. By default
+            the whole sequence if `parallel`, and else about twice the square root of its
+            length.
+        """
+        check_option("parallel", parallel, (None, False, True))
+        self.parallel = parallel
+        self.chunk_size = None if chunk_size is None else as_size("chunk_size", chunk_size)
+
+    @property
+    def is_parallel(self) -> bool:
+        return jax.default_backend() != "cpu" if self.parallel is None else self.parallel
+
+    def rows_per_chunk(self, length: int) -> int:
+        if self.chunk_size is not None:
+            return min(self.chunk_size, length)
+        if self.is_parallel:
+            return length
+        # `vmap` hides the batch, but long sequences come in small batches, and the
+        # square root also balances a chunk's memory against the saved states'.
+        target = max(32, round(3 * math.sqrt(length)))
+        sizes = range(target * 2 // 3, target * 3 // 2)
+        if divisors := [size for size in sizes if length % size == 0]:
+            return min(divisors, key=lambda size: abs(size - target))
+        return math.ceil(length / math.ceil(length / target))

@@ -1,0 +1,35 @@
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+class Rows(eqx.Module):
+    """Row k is: reset if `reset[k]`; then, if `mask[k]`, hold `us[k]` for `dt[k]`.
+
+    `dt` is 0 on masked rows unless it is a scalar. `us` may hold anything there, so
+    whatever reads it goes through `blank`.
+    """
+
+    us: Float[Array, "time channels"]
+    dt: Float[Array, ""] | Float[Array, " time"]
+    mask: Bool[Array, " time"] | None
+    reset: Bool[Array, " time"] | None
+
+    def __len__(self) -> int:
+        return len(self.us)
+
+    @property
+    def is_even(self) -> bool:
+        return self.dt.ndim == 0
+
+    def elapsed(self) -> Float[Array, " time"]:
+        """The time that passes on each row."""
+        dt = jnp.broadcast_to(self.dt, (len(self),))
+        return dt if self.mask is None else jnp.where(self.mask, dt, 0)
+
+    def blank(self, values: Float[Array, "time size"]) -> Float[Array, "time size"]:
+        """Zeroes the masked rows, in value and in gradient."""
+        return values if self.mask is None else jnp.where(self.mask[:, None], values, 0)
+
+    def with_inputs(self, us: Float[Array, "time size"]) -> "Rows":
+        return Rows(us, self.dt, self.mask, self.reset)

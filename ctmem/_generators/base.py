@@ -1,0 +1,65 @@
+import abc
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Complex, Float
+
+from .._numerics.dtypes import working_dtype
+from .._numerics.expm import ExpTable
+from .flow import AbstractFlow, DenseFlow, Scalar
+
+
+class AbstractGenerator(eqx.Module):
+    """The matrix $J$ of a memory $x' = Jx + Bu$.
+
+    A subclass need only implement `matrix`. Its floating arrays are its parameters.
+    The other methods have defaults that are right for any matrix, and a generator with
+    structure replaces them by closed forms.
+
+    !!! example
+
+        ```python
+        class Leak(ctmem.AbstractGenerator):
+            log_rates: jax.Array
+
+            def matrix(self):
+                return jnp.diag(-jnp.exp(self.log_rates))
+
+        layer = ctmem.LinearMemory(Leak(jnp.linspace(-5, 0, 8)), 3, 2, key=jr.key(0))
+        ```
+    """
+
+    time_unit = 1.0
+    """The unit in which rates are stored, as a length of `dt`. Never trained."""
+
+    @abc.abstractmethod
+    def matrix(self) -> Float[Array, "states states"]:
+        """$J$, per unit of `dt`, in the coordinates of the state."""
+
+    @property
+    def state_size(self) -> int:
+        """The number of rows of $J$."""
+        shape = jax.eval_shape(lambda: jnp.asarray(self.matrix()))
+        check_square(f"{type(self).__name__}.matrix()", shape)
+        return shape.shape[0]
+
+    def eigenvalues(self) -> Complex[Array, " states"]:
+        """The eigenvalues of $J$, per unit of `dt`."""
+        return jnp.linalg.eigvals(self.matrix())
+
+    def input_gain(self) -> Float[Array, " states"]:
+        """A factor on each row of $B$ that keeps its state of order 1."""
+        return jnp.ones(self.state_size, working_dtype(self))
+
+    def flow(self, longest: Scalar) -> AbstractFlow:
+        """The exact step, for any `dt` up to `longest`."""
+        return DenseFlow(ExpTable(jnp.asarray(self.matrix(), longest.dtype), longest))
+
+
+def check_square(name: str, matrix: Array | jax.ShapeDtypeStruct) -> None:
+    shape = matrix.shape
+    if len(shape) != 2 or shape[0] != shape[1] or 0 in shape or matrix.dtype.kind == "c":
+        raise ValueError(
+            f"`{name}` must be a real square matrix, got {matrix.dtype} of shape {shape}."
+        )

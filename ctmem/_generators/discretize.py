@@ -1,0 +1,63 @@
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Real
+
+from .._numerics.dtypes import cast, working_dtype
+from .._steps import as_real, guard_dt, prepare_dt
+from .base import AbstractGenerator
+from .dense import DenseGenerator
+from .flow import transposed_matrices
+
+_Matrices = Float[Array, "*steps states states"]
+
+
+def discretize(
+    generator: AbstractGenerator | Real[ArrayLike, "states states"],
+    dt: Real[ArrayLike, "*steps"],
+    *,
+    check: bool = True,
+) -> tuple[_Matrices, _Matrices]:
+    r"""The exact step $x \leftarrow Ax + Kb$ of $x' = Jx + b$, with $b$ held.
+
+    $$A = e^{\Delta J}, \qquad K = \int_0^\Delta e^{sJ}\,ds$$
+
+    A structured generator uses its closed forms. Any other matrix, singular ones too,
+    goes through scaling and squaring of $\begin{pmatrix} J & I \\ 0 & 0 \end{pmatrix}$.
+
+    **Arguments:**
+
+    - `generator`: a generator, or the matrix $J$.
+    - `dt`: the step $\Delta$, or an array of steps.
+    - `check`: as for [`ctmem.AbstractMemory.scan`][].
+
+    **Returns:**
+
+    $A$ and $K$, dense, each with the shape of `dt` in front.
+
+    !!! example
+
+        ```python
+        A, K = ctmem.discretize(jnp.array([[0.0, 1.0], [0.0, 0.0]]), 2.0)
+        ```
+    """
+    if not isinstance(generator, AbstractGenerator):
+        generator = DenseGenerator(generator)
+    steps, check = prepare_dt(as_real("dt", dt), None, working_dtype(generator), check)
+    return _discretize(generator, steps, check)
+
+
+@eqx.filter_jit
+def _discretize(
+    generator: AbstractGenerator, dt: Float[Array, "*steps"], check: bool
+) -> tuple[_Matrices, _Matrices]:
+    dt = guard_dt(dt, None, check)
+    flow = cast(generator, dt.dtype).flow(jnp.nanmax(lax.stop_gradient(dt), initial=0))
+    back = np.argsort(flow.order)
+
+    def matrices(dt: Float[Array, ""]) -> tuple[Array, Array]:
+        change, integral = (m.T[back][:, back] for m in transposed_matrices(flow, dt))
+        return jnp.eye(len(back), dtype=dt.dtype) + change, integral
+
+    return jnp.vectorize(matrices, signature="()->(n,n),(n,n)")(dt)

@@ -1,0 +1,229 @@
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Complex, Float, Real
+
+from .._arguments import (
+    DEFAULT_TIMESCALES,
+    Timescales,
+    as_dtype,
+    as_fraction,
+    as_positive,
+    as_size,
+    as_timescales,
+    check_option,
+)
+from .._numerics.oscillation import damped_oscillation
+from .base import AbstractGenerator
+from .flow import AbstractFlow, Scalar, Vector
+from .rates import in_unit, stability_floor, to_raw
+
+_Pairs = Float[Array, " pairs"]
+
+
+class ModePairs(AbstractGenerator):
+    r"""A block-diagonal generator of damped oscillators, two states each.
+
+    A block is a damped rotation or, in the last `defective_fraction` of the pairs, a
+    near-defective block:
+
+    $$
+    \begin{pmatrix} -a & -\omega \\ \omega & -a \end{pmatrix}
+    \qquad\text{or}\qquad
+    \begin{pmatrix} -a & \rho \\ -\delta^2/\rho & -a \end{pmatrix},
+    \quad \rho = \sqrt{a^2 + \delta^2}.
+    $$
+
+    The second is $\begin{pmatrix} -a & 1 \\ -\delta^2 & -a \end{pmatrix}$ in
+    coordinates where no state grows. At $\delta = 0$ it is a Jordan block, whose
+    response $t e^{-at}$ peaks after a delay. $a$ is a softplus above a floor, and
+    $\omega$ and $\delta$ are softplus too, so every parameter value is stable.
+
+    !!! example
+
+        ```python
+        pairs = ctmem.ModePairs(16, timescales=(1.0, 100.0))
+        yearly = ctmem.ModePairs.from_rates([1e-3], [2 * jnp.pi / 365.25])
+        ```
+    """
+
+    raw_decay: _Pairs
+    raw_frequency: _Pairs
+    num_defective: int = eqx.field(static=True)
+    floor: float = eqx.field(static=True)
+    time_unit: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        state_size: int,
+        *,
+        timescales: Timescales = DEFAULT_TIMESCALES,
+        defective_fraction: float | int = 0.25,
+        dtype: DTypeLike | None = None,
+    ):
+        """**Arguments:**
+
+        - `state_size`: the number of states, an even number.
+        - `timescales`: the shortest and longest time to remember, in the unit of `dt`.
+        - `defective_fraction`: the share of near-defective blocks, from 0 to 1.
+        - `dtype`: of the parameters.
+        """
+        pairs, odd = divmod(as_size("state_size", state_size, 2), 2)
+        if odd:
+            raise ValueError(
+                f"`state_size` must be even, since modes are pairs, got {state_size}."
+            )
+        shortest, longest = as_timescales(timescales)
+        fraction = as_fraction("defective_fraction", defective_fraction)
+        self.num_defective = round(fraction * pairs)
+        self.floor = stability_floor(shortest, longest)
+        self.time_unit = shortest
+        decay, frequency = _initial_rates(
+            pairs - self.num_defective, self.num_defective, shortest / longest
+        )
+        self.raw_decay = to_raw(decay - self.floor, as_dtype(dtype))
+        self.raw_frequency = to_raw(frequency, as_dtype(dtype))
+
+    @classmethod
+    def from_rates(
+        cls,
+        decay_rates: Real[ArrayLike, " pairs"] | Sequence[float | int],
+        frequencies: Real[ArrayLike, " pairs"] | Sequence[float | int],
+        *,
+        defective: bool = False,
+        time_unit: float | int = 1.0,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        r"""Pairs of one kind, from known numbers. Call it outside `jit`.
+
+        **Arguments:**
+
+        - `decay_rates`: each $a > 0$, per unit of `dt`.
+        - `frequencies`: each $\omega \ge 0$ or $\delta \ge 0$, in radians per unit of
+            `dt`.
+        - `defective`: whether the blocks are near-defective. To mix the two kinds, use
+            [`ctmem.BlockDiagonal`][].
+        - `time_unit`: a typical step, in the unit of `dt`.
+        - `dtype`: of the parameters.
+        """
+        check_option("defective", defective, (False, True))
+        unit = as_positive("time_unit", time_unit)
+        decay = np.asarray(decay_rates, np.float64) * unit
+        frequency = np.asarray(frequencies, np.float64) * unit
+        if decay.ndim != 1 or decay.size == 0 or decay.shape != frequency.shape:
+            raise ValueError(
+                "`decay_rates` and `frequencies` must each have one entry a pair, got "
+                f"shapes {decay.shape} and {frequency.shape}."
+            )
+        if not np.all(np.isfinite(decay) & (decay > 0)):
+            raise ValueError(
+                f"`decay_rates` must be positive and finite, got {decay_rates}. For "
+                "modes that do not decay, use `ctmem.DenseGenerator`."
+            )
+        if not np.all(np.isfinite(frequency) & (frequency >= 0)):
+            raise ValueError(
+                f"`frequencies` must be finite and not negative, got {frequencies}."
+            )
+        pairs = cls(
+            2 * len(decay),
+            timescales=(unit, unit / min(1.0, float(decay.min()))),
+            defective_fraction=float(defective),
+            dtype=dtype,
+        )
+        raw = to_raw(np.stack([decay - pairs.floor, frequency]), as_dtype(dtype))
+        return eqx.tree_at(lambda p: (p.raw_decay, p.raw_frequency), pairs, tuple(raw))
+
+    @property
+    def state_size(self) -> int:
+        return 2 * self.raw_decay.shape[-1]
+
+    def matrix(self) -> Float[Array, "states states"]:
+        decay, _, (upper, lower) = self._blocks()
+        blocks = jnp.array([[-decay, upper], [lower, -decay]]) / self.time_unit
+        spread = jnp.vectorize(jnp.diag, signature="(p)->(p,p)")(blocks)
+        return spread.transpose(2, 0, 3, 1).reshape(self.state_size, self.state_size)
+
+    def eigenvalues(self) -> Complex[Array, " states"]:
+        decay, frequency = (rate / self.time_unit for rate in self._rates())
+        upper = lax.complex(-decay, frequency)
+        return jnp.stack([upper, upper.conj()], axis=1).ravel()
+
+    def input_gain(self) -> Float[Array, " states"]:
+        return jnp.repeat(jnp.sqrt(2 * self._rates()[0]), 2)
+
+    def flow(self, longest: Scalar) -> AbstractFlow:
+        return _PairFlow(*self._blocks(), self.time_unit)
+
+    def _rates(self) -> tuple[_Pairs, _Pairs]:
+        decay = jax.nn.softplus(self.raw_decay) + self.floor
+        return decay, jax.nn.softplus(self.raw_frequency)
+
+    def _blocks(self) -> tuple[_Pairs, _Pairs, Float[Array, "2 pairs"]]:
+        """a, d, and the two entries of N, where a block is -aI + N and N² = -d²I."""
+        decay, frequency = self._rates()
+        modulus = jnp.hypot(decay, frequency)
+        defective = np.arange(len(decay)) >= len(decay) - self.num_defective
+        upper = jnp.where(defective, modulus, -frequency)
+        lower = jnp.where(defective, -frequency * (frequency / modulus), frequency)
+        return decay, frequency, jnp.stack([upper, lower])
+
+
+def _initial_rates(
+    rotations: int, defective: int, slowest: float
+) -> tuple[Float[np.ndarray, " pairs"], Float[np.ndarray, " pairs"]]:
+    """Decay rates and frequencies per shortest timescale, rotations first.
+
+    Rotations are a Fourier basis: their frequencies are evenly spaced up to the Nyquist
+    limit, and they decay slowly enough for neighbours to be told apart. That is what
+    recalls a delayed input. Near-defective blocks cover the timescales geometrically.
+    """
+    index = np.arange(rotations)
+    spacing = math.pi / max(rotations, 1)
+    fastest = float(np.clip(spacing / math.pi, slowest, 1))
+    # Multiples of the golden ratio give every band of frequencies every decay rate.
+    position = index * (math.sqrt(5) - 1) / 2 % 1
+    decay = slowest * (fastest / slowest) ** position
+    smooth = np.geomspace(slowest, 1, defective)
+    return np.append(decay, smooth), np.append((index + 0.5) * spacing, smooth)
+
+
+class _PairFlow(AbstractFlow):
+    """A - I = e₀I + e₁N, and K = (A - I)J⁻¹, where J is always well conditioned.
+
+    A vector holds the first states of all pairs and then the second ones, since
+    arithmetic on interleaved pairs does not vectorise.
+    """
+
+    decay: _Pairs
+    frequency: _Pairs
+    coupling: Float[Array, "2 pairs"]
+    time_unit: float = eqx.field(static=True)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        size = 2 * len(self.decay)
+        return (*range(0, size, 2), *range(1, size, 2))
+
+    def transition(self, dt: Scalar, *, shared: bool) -> tuple[_Pairs, _Pairs]:
+        # Far below round-off, but enough to divide by.
+        least = 1e-10 * lax.stop_gradient(self.decay)
+        frequency = jnp.maximum(self.frequency, least)
+        return damped_oscillation(self.decay, frequency, in_unit(dt, self.time_unit))
+
+    def change(self, transition: tuple[_Pairs, _Pairs], x: Vector) -> Vector:
+        even, odd = transition
+        halves = x.reshape(2, -1)
+        return (even[None] * halves + odd[None] * self.coupling * halves[::-1]).ravel()
+
+    def integral(self, transition: tuple[_Pairs, _Pairs], b: Vector) -> Vector:
+        # J⁻¹ = -(aI + N) / (a² + d²) has the same form as A - I.
+        modulus = jnp.hypot(self.decay, self.frequency)
+        scale = -self.time_unit / modulus / modulus
+        return self.change(transition, self.change((scale * self.decay, scale), b))

@@ -1,0 +1,80 @@
+"""The exponential of a damped oscillator, accurate from no time to any."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+_Modes = Float[Array, " modes"]
+
+# Taylor coefficients in x², of sin(x) / x, cos(x) and (1 / x - cot(x)) / x.
+_SINC = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
+_COS = [(-1) ** k / math.factorial(2 * k) for k in range(8)]
+_COT = [1 / 3, 1 / 45, 2 / 945, 1 / 4725, 2 / 93555]
+# The first two parts of π are short, so that their multiples are exact in float32.
+_PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
+
+
+@jax.custom_jvp
+def damped_oscillation(
+    decay: _Modes, frequency: _Modes, dt: Float[Array, ""]
+) -> tuple[_Modes, _Modes]:
+    """`exp(-a t) cos(d t) - 1` and `exp(-a t) sin(d t) / d`, for a, d > 0.
+
+    The first is a sum of two negative terms, so it does not cancel at small t, and it
+    is exactly -1 once the mode has died out.
+    """
+    lost = jnp.expm1(-decay * dt)
+    sin, cos = _sin_cos_up_to_sign(frequency * (0.5 * dt))
+    amplitude = 2 * (1 + lost) * sin
+    return lost - amplitude * sin, amplitude * cos / frequency
+
+
+@damped_oscillation.defjvp
+def _damped_oscillation_jvp(
+    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    # Written in the outputs, so the backward pass evaluates no function again.
+    decay, frequency, dt = primals
+    d_decay, d_frequency, d_dt = tangents
+    even, odd = damped_oscillation(decay, frequency, dt)
+    cos, sin = 1 + even, frequency * odd
+
+    # The closed form of d(odd)/d(frequency) cancels near a phase of zero.
+    phase = frequency * dt
+    is_small = phase < (0.1 if phase.dtype == jnp.float64 else 0.5)
+    small = jnp.where(is_small, phase, 0)
+    odd_slope = jnp.where(
+        is_small,
+        -odd * dt * small * _polynomial(_COT, small * small),
+        (dt * cos - odd) / jnp.where(is_small, 1, frequency),
+    )
+    d_even = -(dt * cos) * d_decay - (dt * sin) * d_frequency
+    d_odd = -(dt * odd) * d_decay + odd_slope * d_frequency
+    d_even -= (decay * cos + frequency * sin) * d_dt
+    d_odd += (cos - decay * odd) * d_dt
+    return (even, odd), (d_even, d_odd)
+
+
+def _sin_cos_up_to_sign(x: _Modes) -> tuple[_Modes, _Modes]:
+    """±(sin x, cos x). XLA's own are several times slower on a CPU."""
+    if x.dtype == jnp.float64:
+        x = jnp.minimum(x, 1e300)
+        return jnp.sin(x), jnp.cos(x)
+    # Beyond 2²³ the spacing of floats exceeds a radian, so the phase is already lost.
+    x = jnp.minimum(x, 2.0**23)
+    half_turns = lax.round(x * (1 / math.pi), lax.RoundingMethod.TO_NEAREST_EVEN)
+    for part in _PI_PARTS:
+        x = x - half_turns * part
+    x = jnp.clip(x, -1.6, 1.6)
+    return x * _polynomial(_SINC, x * x), _polynomial(_COS, x * x)
+
+
+def _polynomial(coefficients: Sequence[float], x: _Modes) -> _Modes:
+    value = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        value = value * x + coefficient
+    return value
