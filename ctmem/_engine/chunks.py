@@ -1,5 +1,6 @@
 """Runs a sequence chunk by chunk, recomputing each in the backward pass."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -30,32 +31,38 @@ def scan_chunks(
 
     steps = None if rows.is_even else rows.dt
     chunks = jax.tree.map(split, (rows.us, steps, mask, rows.reset))
-    inputs = lax.stop_gradient(chunks[0])
+    inputs = chunks[0]
 
-    def run_chunk(state: Any, chunk: Any) -> tuple[Any, Outputs]:
-        index, (us, dt, mask, reset) = chunk
-        in_place = lax.dynamic_index_in_dim(
-            inputs, index, keepdims=False, allow_negative_indices=False
-        )
-        us = _with_tangent_of(in_place, us)
-        ys, state = run(Rows(us, rows.dt if dt is None else dt, mask, reset), state)
-        return state, ys
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def run_chunk(state: Any, index: Array, chunk: Any) -> tuple[Outputs, Any]:
+        us, dt, mask, reset = chunk
+        us = _with_tangent_of(lax.dynamic_index_in_dim(inputs, index, 0, False), us)
+        return run(Rows(us, rows.dt if dt is None else dt, mask, reset), state)
 
-    state, ys = lax.scan(
-        jax.checkpoint(run_chunk, prevent_cse=False),
-        state,
-        (jnp.arange(len(inputs)), chunks),
-    )
-    return None if ys is None else ys.reshape(-1, ys.shape[-1])[:length], state
+    def body(carry: Any, item: Any) -> tuple[Any, Outputs]:
+        written, state = carry
+        ys, state = run_chunk(state, *item)
+        if ys is not None:
+            written = lax.dynamic_update_index_in_dim(written, ys, item[0], 0)
+        return (written, state), ys
+
+    items = (jnp.arange(len(inputs)), chunks)
+    first = jax.tree.map(lambda array: array[0], items)
+    like, _ = jax.eval_shape(run_chunk, state, *first)
+    empty = None if like is None else jnp.zeros((len(inputs), *like.shape), like.dtype)
+    (written, state), ys = lax.scan(body, (empty, state), items)
+    if ys is None:
+        return None, state
+    return _with_tangent_of(written, ys).reshape(length + padding, -1)[:length], state
 
 
 @jax.custom_jvp
 def _with_tangent_of(value: Array, twin: Array) -> Array:
     """`value`, differentiated as `twin`, which equals it.
 
-    Under `vmap`, `lax.scan` transposes its inputs and keeps that copy for the backward
-    pass. Slicing them ourselves avoids it, but a slice's gradient is as large as the
-    whole sequence. So values come from the slice, and gradients go through the scan.
+    Under `vmap`, `lax.scan` makes a transposed copy of its inputs and of its outputs.
+    Reading and writing slices ourselves avoids both, but a slice's gradient is as large
+    as the whole sequence. So values go by slices, and gradients go through the scan.
     """
     return value
 

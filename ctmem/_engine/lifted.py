@@ -15,13 +15,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._generators.flow import AbstractFlow
-from .._numerics.rounding import matmul
 from .chunks import Outputs, scan_chunks
 from .method import Exact
 from .recurrence import shift_down, solve_recurrence
 from .rows import Rows
 from .state import LinearState
-from .system import StateSpace
+from .system import Projections, StateSpace, collect, spread
 
 
 def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
@@ -41,9 +40,7 @@ def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
 
 
 def scan_lifted(
-    system: StateSpace,
-    flow: AbstractFlow,
-    gain: Float[Array, "in_size states"],
+    projections: Projections,
     rows: Rows,
     state: LinearState,
     size: int,
@@ -51,22 +48,25 @@ def scan_lifted(
     emit: bool,
 ) -> tuple[Outputs, LinearState]:
     """Runs rows whose number is a multiple of `size`."""
+    flow, layout = projections.flow, projections.flow.layout.shape
     lags = rows.dt * jnp.arange(size + 1, dtype=rows.dt.dtype)
+    gain = projections.gain(flow.transition(rows.dt, shared=False))
     responses = _propagate(flow, flow.change, lags[:-1], gain)
-    to_state = responses[::-1].reshape(-1, gain.shape[1])
-    from_state = _propagate(flow, flow.change_transposed, lags[1:], system.readout)
-    from_state = from_state.reshape(-1, gain.shape[1]).T
-    within = _toeplitz(system, responses)
+    to_state = responses[::-1].reshape(-1, *layout)
+    views = _propagate(flow, flow.change_transposed, lags[1:], projections.readout)
+    from_state = views.reshape(-1, *layout)
+    within = _toeplitz(projections, responses)
     transition = flow.transition(lags[-1], shared=True)
 
     def run(groups: Rows, start: LinearState) -> tuple[Outputs, LinearState]:
+        drives = spread(groups.us, to_state)
         xs, state = solve_recurrence(
-            flow, transition, groups, start, groups.us @ to_state, method.is_parallel
+            flow, transition, groups, start, drives, method.is_parallel
         )
         if not emit:
             return None, state
-        before = shift_down(xs, start.x + start.error)
-        return before @ from_state + _causal_product(groups.us, within, size), state
+        carried = collect(shift_down(xs, start.x + start.error), from_state)
+        return carried + _causal_product(groups.us, within, size), state
 
     groups = Rows(rows.us.reshape(len(rows) // size, -1), lags[-1], None, None)
     ys, state = scan_chunks(run, groups, state, method.rows_per_chunk(len(groups)))
@@ -77,8 +77,8 @@ def _propagate(
     flow: AbstractFlow,
     change: Callable,
     lags: Float[Array, " lags"],
-    vectors: Float[Array, "channels states"],
-) -> Float[Array, "lags channels states"]:
+    vectors: Float[Array, "channels *layout"],
+) -> Float[Array, "lags channels *layout"]:
     def after(lag: Array) -> Array:
         transition = flow.transition(lag, shared=False)
         return vectors + jax.vmap(change, (None, 0))(transition, vectors)
@@ -87,12 +87,12 @@ def _propagate(
 
 
 def _toeplitz(
-    system: StateSpace, responses: Float[Array, "size in_size states"]
-) -> Float[Array, "size*in_size group_outputs"]:
+    projections: Projections, responses: Float[Array, "size in_size *layout"]
+) -> Float[Array, "size*in_size outputs"]:
     """The matrix from a group's inputs to its outputs."""
-    size, in_size, _ = responses.shape
-    kernel = matmul(responses, system.readout.T)
-    kernel = kernel.at[0].add(system.direct(jnp.eye(in_size, dtype=kernel.dtype)))
+    size, in_size = responses.shape[:2]
+    kernel = jax.vmap(collect, (0, None))(responses, projections.readout)
+    kernel = kernel.at[0].add(projections.direct(jnp.eye(in_size, dtype=kernel.dtype)))
     lag = jnp.arange(size)[None] - jnp.arange(size)[:, None]
     blocks = jnp.where((lag >= 0)[:, :, None, None], kernel[jnp.abs(lag)], 0)
     return blocks.transpose(0, 2, 1, 3).reshape(size * in_size, -1)

@@ -29,8 +29,8 @@ class Exact(eqx.Module):
             default they are, unless JAX's default backend is the CPU. Set it to export
             for a GPU from a CPU.
         - `chunk_size`: how many rows have their states in memory at once. By default
-            the whole sequence if `parallel`, and else about twice the square root of its
-            length.
+            the whole sequence if `parallel`, and else about a twelfth of it, from 64
+            to 2,048 rows.
         """
         check_option("parallel", parallel, (None, False, True))
         self.parallel = parallel
@@ -45,9 +45,9 @@ class Exact(eqx.Module):
             return min(self.chunk_size, length)
         if self.is_parallel:
             return length
-        # `vmap` hides the batch, but long sequences come in small batches, and the
-        # square root also balances a chunk's memory against the saved states'.
-        target = max(32, round(3 * math.sqrt(length)))
+        # `vmap` hides the batch, but long sequences come in small batches, so a fixed
+        # share of the length is work enough for the threads, and little to keep.
+        target = min(max(64, length // 12), 2048)
         sizes = range(target * 2 // 3, target * 3 // 2)
         if divisors := [size for size in sizes if length % size == 0]:
             return min(divisors, key=lambda size: abs(size - target))

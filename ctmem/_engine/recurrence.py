@@ -1,37 +1,67 @@
 """Solves x[k] = A[k] x[k-1] + b[k] over one chunk, with masks and resets.
 
-The recurrence is a block-bidiagonal linear system. Stating it as one gives JAX its
-derivatives of every order: the backward pass is the same solve in reverse, and no
-loop is ever differentiated.
+Its tangent obeys the same recurrence, which is a block-bidiagonal linear system.
+Stating it as one gives JAX derivatives of every order: the backward pass is the same
+sweep in reverse, and no loop is ever differentiated.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .._generators.flow import AbstractFlow, Vector
 from .._numerics.rounding import two_sum
 from .rows import Rows
 from .state import LinearState
 
-States = Float[Array, "time states"]
-_Change = Callable[[Any, Vector], Vector]
-_Flag = Bool[Array, ""] | None
+States = Float[Array, "time *layout"]
 
 
 class _Links(eqx.Module):
-    """What leads into each row from the one before. None stands for no such rows."""
+    """What leads into each row from the one before, or into one row."""
 
-    transitions: Any  # None for even steps, which share one
+    transition: Any  # None where all rows share one
     mask: Array | None
     reset: Array | None
-    elapsed: Array
+
+
+class _Recurrence(eqx.Module):
+    flow: AbstractFlow
+    shared: Any
+    links: _Links
+    elapsed: Float[Array, " time"]
+    parallel: bool = eqx.field(static=True)
+
+    def advance(
+        self, link: _Links, state: LinearState, drive: Vector, transposed: bool = False
+    ) -> LinearState:
+        """One row, as a compensated sum."""
+        if link.reset is not None:
+            # Selected, not multiplied, so that a reset also clears NaN.
+            state = jax.tree.map(lambda array: jnp.where(link.reset, 0, array), state)
+        change = self.flow.change_transposed if transposed else self.flow.change
+        delta = change(self.shared if link.transition is None else link.transition, state.x)
+        if link.mask is not None:
+            delta = jnp.where(link.mask, delta, 0)
+        return LinearState(*two_sum(state.x, delta + (drive + state.error)))
+
+    def carry(self, link: _Links, x: Vector) -> Vector:
+        """A x."""
+        return self.advance(link, LinearState(x), jnp.zeros_like(x)).x
+
+    def sweep(
+        self, start: LinearState, drives: States, reverse: bool = False
+    ) -> tuple[States, Vector]:
+        """Every state, and the last one's rounding error.
+
+        In reverse it is the transposed recurrence, and must start from zero. A row is
+        then reached by the next row's link; the last has none, and may take any.
+        """
+        return (_as_tree if self.parallel else _in_turn)(self, start, drives, reverse)
 
 
 def solve_recurrence(
@@ -46,54 +76,13 @@ def solve_recurrence(
 
     `transitions` is one shared transition for even steps, and else one for each row.
     """
-    # A masked row of uneven steps has dt = 0, which already keeps the state.
-    links = _Links(
-        None if rows.is_even else transitions,
-        rows.mask if rows.is_even else None,
-        rows.reset,
-        rows.elapsed(),
-    )
-
-    def advance(
-        change: _Change, link: _Links, state: LinearState, drive: Vector
-    ) -> LinearState:
-        transition = transitions if rows.is_even else link.transitions
-        return _advance(change, transition, link.mask, link.reset, state, drive)
-
-    def sweep(
-        change: _Change, start: LinearState, drives: States, reverse: bool
-    ) -> tuple[States, LinearState]:
-        if parallel:
-            return _as_tree(flow, change, links, start, drives, reverse)
-        return _in_turn(functools.partial(advance, change), links, start, drives, reverse)
-
-    def left_side(unknowns: tuple[LinearState, States]) -> tuple[LinearState, States]:
-        start, xs = unknowns
-
-        def carried(link: _Links, x: Vector) -> Vector:
-            return advance(flow.change, link, LinearState(x), jnp.zeros_like(x)).x
-
-        previous = shift_down(xs, start.x + start.error)
-        return start, xs - jax.vmap(carried)(links, previous)
-
-    def solve(_: Any, right_side: tuple[LinearState, States]) -> Any:
-        start, drives = right_side
-        rounded = LinearState(*two_sum(start.x, start.error))
-        xs, last = sweep(flow.change, rounded, drives, reverse=False)
-        return (start, xs), last.error
-
-    def solve_transposed(_: Any, right_side: tuple[LinearState, States]) -> Any:
-        start, drives = right_side
-        zero = jnp.zeros_like(start.x)
-        xs, first = sweep(flow.change_transposed, LinearState(zero), drives, reverse=True)
-        link = jax.tree.map(lambda array: array[0], links)
-        through = advance(flow.change_transposed, link, first, zero).x
-        return (jax.tree.map(lambda own: own + through, start), xs), zero
-
-    (_, xs), error = lax.custom_linear_solve(
-        left_side, (start, drives), solve, solve_transposed, has_aux=True
-    )
-    return xs, LinearState(xs[-1], lax.stop_gradient(error))
+    if rows.is_even:
+        shared, links = transitions, _Links(None, rows.mask, rows.reset)
+    else:  # A masked row has dt = 0, which already keeps the state.
+        shared, links = None, _Links(transitions, None, rows.reset)
+    recurrence = _Recurrence(flow, shared, links, rows.elapsed(), parallel)
+    xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
+    return xs, LinearState(xs[-1], error)
 
 
 def shift_down(xs: States, first: Vector) -> States:
@@ -101,74 +90,71 @@ def shift_down(xs: States, first: Vector) -> States:
     return jnp.concatenate([first[None], xs[:-1]])
 
 
-def _advance(
-    change: _Change,
-    transition: Any,
-    exists: _Flag,
-    reset: _Flag,
-    state: LinearState,
-    drive: Vector,
-) -> LinearState:
-    """One row, as a compensated sum."""
-    if reset is not None:
-        # Selected, not multiplied, so that a reset also clears NaN.
-        state = jax.tree.map(lambda array: jnp.where(reset, 0, array), state)
-    delta = change(transition, state.x)
-    if exists is not None:
-        delta = jnp.where(exists, delta, 0)
-    return LinearState(*two_sum(state.x, delta + (drive + state.error)))
+@eqx.filter_custom_jvp
+def _solve(
+    recurrence: _Recurrence, start: LinearState, drives: States
+) -> tuple[States, Vector]:
+    return recurrence.sweep(start, drives)
+
+
+@_solve.def_jvp
+def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    recurrence, start, drives = primals
+    xs, error = _solve(*primals)
+    zero = LinearState(jnp.zeros_like(start.x))
+
+    def carry_all(recurrence: _Recurrence, xs: States, first: Vector) -> States:
+        return jax.vmap(recurrence.carry)(recurrence.links, shift_down(xs, first))
+
+    def right_side(varied: _Recurrence, varied_start: LinearState, drives: States) -> Array:
+        link = jax.tree.map(lambda array: array[0], recurrence.links)
+        entering = recurrence.carry(link, varied_start.x)
+        entering = jnp.pad(entering[None], [(0, len(xs) - 1)] + [(0, 0)] * entering.ndim)
+        return carry_all(varied, xs, start.x) + entering + drives
+
+    _, forcing = eqx.filter_jvp(right_side, primals, tangents)
+    d_xs = lax.custom_linear_solve(
+        lambda d_xs: d_xs - carry_all(recurrence, d_xs, zero.x),
+        jnp.zeros_like(drives) if forcing is None else forcing,
+        solve=lambda _, b: recurrence.sweep(zero, b)[0],
+        transpose_solve=lambda _, b: recurrence.sweep(zero, b, reverse=True)[0],
+    )
+    return (xs, error), (d_xs, jnp.zeros_like(error))
 
 
 def _in_turn(
-    advance: Callable[[_Links, LinearState, Vector], LinearState],
-    links: _Links,
-    start: LinearState,
-    drives: States,
-    reverse: bool,
-) -> tuple[States, LinearState]:
-    """Row after row. Indexing, unlike `lax.scan`, transposes nothing under `vmap`."""
-    last = len(drives) - 1
+    recurrence: _Recurrence, start: LinearState, drives: States, reverse: bool
+) -> tuple[States, Vector]:
+    """Row after row."""
 
-    def row(array: Array, index: Any) -> Array:
-        return lax.dynamic_index_in_dim(
-            array, index, keepdims=False, allow_negative_indices=False
-        )
+    def body(state: LinearState, row: Any) -> tuple[LinearState, Vector]:
+        link, drive = row
+        state = recurrence.advance(link, state, drive, reverse)
+        return state, state.x
 
-    def body(count: Any, carry: tuple[States, LinearState]) -> Any:
-        xs, state = carry
-        index = last - count if reverse else count
-        # In reverse a row is reached by the next row's link. The last has none, and
-        # takes any, since it starts from zero.
-        source = jnp.minimum(index + 1, last) if reverse else index
-        link = jax.tree.map(lambda array: row(array, source), links)
-        state = advance(link, state, row(drives, index))
-        xs = lax.dynamic_update_index_in_dim(
-            xs, state.x, index, 0, allow_negative_indices=False
-        )
-        return xs, state
+    links = _next_row(recurrence.links) if reverse else recurrence.links
+    state, xs = lax.scan(body, start, (links, drives), reverse=reverse)
+    return xs, state.error
 
-    return lax.fori_loop(0, last + 1, body, (jnp.zeros_like(drives), start))
+
+def _next_row(tree: Any) -> Any:
+    return jax.tree.map(lambda array: jnp.roll(array, -1, axis=0), tree)
 
 
 def _as_tree(
-    flow: AbstractFlow,
-    change: _Change,
-    links: _Links,
-    start: LinearState,
-    drives: States,
-    reverse: bool,
-) -> tuple[States, LinearState]:
+    recurrence: _Recurrence, start: LinearState, drives: States, reverse: bool
+) -> tuple[States, Vector]:
     """All rows at once. Transitions compose by adding their times, so a span of rows
     is just its time, whether it holds a reset, and the state that it makes from zero.
     """
-    elapsed, reset = links.elapsed, links.reset
+    elapsed, reset = recurrence.elapsed, recurrence.links.reset
     if reverse:
-        elapsed, reset = jax.tree.map(lambda a: jnp.roll(a, -1), (elapsed, reset))
+        elapsed, reset = _next_row((elapsed, reset))
 
     def cross(state: LinearState, span: Any) -> LinearState:
         elapsed, reset, drive = span
-        transition = flow.transition(elapsed, shared=False)
-        return _advance(change, transition, None, reset, state, drive)
+        link = _Links(recurrence.flow.transition(elapsed, shared=False), None, reset)
+        return recurrence.advance(link, state, drive, reverse)
 
     def join(first: Any, second: Any) -> Any:
         reset = None if first[1] is None else first[1] | second[1]
@@ -176,4 +162,4 @@ def _as_tree(
 
     spans = lax.associative_scan(jax.vmap(join), (elapsed, reset, drives), reverse)
     states = jax.vmap(cross, in_axes=(None, 0))(start, spans)
-    return states.x, jax.tree.map(lambda array: array[0 if reverse else -1], states)
+    return states.x, states.error[0 if reverse else -1]

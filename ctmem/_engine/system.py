@@ -1,8 +1,14 @@
+from collections.abc import Callable
+from typing import Any
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._generators.base import AbstractGenerator
+from .._generators.flow import AbstractFlow
 
 
 class StateSpace(eqx.Module):
@@ -25,10 +31,68 @@ class StateSpace(eqx.Module):
     readout: Float[Array, "out_size states"]
     feedthrough: Float[Array, "out_size in_size"] | Float[Array, " in_size"] | None
 
+
+class Projections(eqx.Module):
+    """A system's matrices, with their states in the layout of its flow."""
+
+    flow: AbstractFlow
+    sources: Float[Array, "in_size *layout"] | None
+    impulses: Float[Array, "in_size *layout"] | None
+    readout: Float[Array, "out_size *layout"]
+    feedthrough: Float[Array, "out_size in_size"] | Float[Array, " in_size"] | None
+
+    def __init__(self, system: StateSpace, flow: AbstractFlow):
+        held, impulse = system.held, system.impulse
+        self.flow = flow
+        self.sources = None if held is None else jax.vmap(flow.source)(flow.pack(held.T))
+        self.impulses = None if impulse is None else flow.pack(impulse.T)
+        self.readout = flow.pack(system.readout)
+        self.feedthrough = system.feedthrough
+
+    def gain(self, transition: Any) -> Float[Array, "in_size *layout"]:
+        """(KB + B_impulse)ᵀ: on even steps, all pathways are one projection."""
+        return self._both(
+            lambda sources: jax.vmap(self.flow.integral, (None, 0))(transition, sources),
+            lambda impulses: impulses,
+        )
+
+    def drives(
+        self, transitions: Any, us: Float[Array, "time in_size"]
+    ) -> Float[Array, "time *layout"]:
+        """KBu + B_impulse u, with a transition for each row."""
+
+        def held(sources: Array) -> Array:
+            # Or XLA computes this product's cotangent twice, once in transposed order.
+            inflow = lax.optimization_barrier(spread(us, sources))
+            return jax.vmap(self.flow.integral)(transitions, inflow)
+
+        return self._both(held, lambda impulses: spread(us, impulses))
+
     def direct(self, us: Float[Array, "time in_size"]) -> Float[Array, "time out_size"]:
-        """$Du$ for each row."""
+        """Du."""
         if self.feedthrough is None:
             return jnp.zeros((len(us), len(self.readout)), us.dtype)
         if self.feedthrough.ndim == 1:
             return us * self.feedthrough[None]
         return us @ self.feedthrough.T
+
+    def _both(self, held: Callable, impulse: Callable) -> Array:
+        if self.impulses is None:
+            return held(self.sources)
+        if self.sources is None:
+            return impulse(self.impulses)
+        return held(self.sources) + impulse(self.impulses)
+
+
+def spread(
+    us: Float[Array, "time channels"], weight: Float[Array, "channels *layout"]
+) -> Float[Array, "time *layout"]:
+    """From channels to states."""
+    return (us @ weight.reshape(len(weight), -1)).reshape(len(us), *weight.shape[1:])
+
+
+def collect(
+    xs: Float[Array, "time *layout"], weight: Float[Array, "channels *layout"]
+) -> Float[Array, "time channels"]:
+    """From states to channels."""
+    return xs.reshape(len(xs), -1) @ weight.reshape(len(weight), -1).T

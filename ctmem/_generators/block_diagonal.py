@@ -4,7 +4,7 @@ from typing import Any
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Complex, Float, Int
 
 from .base import AbstractGenerator
 from .flow import AbstractFlow, Scalar, Vector
@@ -60,24 +60,27 @@ class _BlockFlow(AbstractFlow):
     parts: tuple[AbstractFlow, ...]
 
     @property
-    def order(self) -> tuple[int, ...]:
-        order = []
-        for part in self.parts:
-            order += [len(order) + index for index in part.order]
-        return tuple(order)
+    def layout(self) -> Int[np.ndarray, " states"]:
+        starts = np.append(0, self._ends())
+        return np.concatenate([starts[i] + p.layout.ravel() for i, p in enumerate(self.parts)])
 
     def transition(self, dt: Scalar, *, shared: bool) -> tuple[Any, ...]:
         return tuple(part.transition(dt, shared=shared) for part in self.parts)
 
     def change(self, transition: tuple[Any, ...], x: Vector) -> Vector:
-        return self._by_part([part.change for part in self.parts], transition, x)
+        return self._by_part(lambda i, v: self.parts[i].change(transition[i], v), x)
 
-    def integral(self, transition: tuple[Any, ...], b: Vector) -> Vector:
-        return self._by_part([part.integral for part in self.parts], transition, b)
+    def source(self, b: Vector) -> Vector:
+        return self._by_part(lambda i, v: self.parts[i].source(v), b)
 
-    def _by_part(
-        self, methods: list[Callable], transition: tuple[Any, ...], x: Vector
-    ) -> Vector:
-        ends = np.cumsum([len(part.order) for part in self.parts])
-        pieces = zip(methods, transition, jnp.split(x, ends[:-1]), strict=True)
-        return jnp.concatenate([method(own, piece) for method, own, piece in pieces])
+    def integral(self, transition: tuple[Any, ...], source: Vector) -> Vector:
+        return self._by_part(lambda i, v: self.parts[i].integral(transition[i], v), source)
+
+    def _ends(self) -> Int[np.ndarray, " parts"]:
+        return np.cumsum([part.layout.size for part in self.parts])
+
+    def _by_part(self, apply: Callable[[int, Array], Array], x: Vector) -> Vector:
+        pieces = enumerate(jnp.split(x, self._ends()[:-1]))
+        return jnp.concatenate(
+            [apply(i, v.reshape(self.parts[i].layout.shape)).ravel() for i, v in pieces]
+        )

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Complex, Float
+from jaxtyping import Array, Complex, Float, Int
 
 from .._arguments import DEFAULT_TIMESCALES, Timescales, as_dtype, as_size, as_timescales
 from .base import AbstractGenerator
@@ -75,7 +75,7 @@ class RefractoryChain(AbstractGenerator):
         return jnp.pad(jnp.sqrt(2 * self._rates()[1])[None], (0, self.cells - 1))
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return _ChainFlow(*self._rates(), tuple(range(self.cells)), self.time_unit)
+        return _ChainFlow(*self._rates(), self.cells, self.time_unit)
 
     def _rates(self) -> tuple[Scalar, Scalar]:
         """r and r + a."""
@@ -92,25 +92,32 @@ class _ChainFlow(AbstractFlow):
 
     transfer: Scalar
     outflow: Scalar
-    order: tuple[int, ...] = eqx.field(static=True)
+    cells: int = eqx.field(static=True)
     time_unit: float = eqx.field(static=True)
+
+    @property
+    def layout(self) -> Int[np.ndarray, " states"]:
+        return np.arange(self.cells)
 
     def transition(self, dt: Scalar, *, shared: bool) -> tuple[Vector, Vector]:
         z = jnp.minimum(self.outflow * in_unit(dt, self.time_unit), 1e30)
         # As the k-th power of a number below 1, no factor overflows at any z.
         poisson = [jnp.expm1(-z)] + [
-            (z * jnp.exp(-z / k - math.lgamma(k + 1) / k)) ** k for k in self.order[1:]
+            (z * jnp.exp(-z / k - math.lgamma(k + 1) / k)) ** k for k in range(1, self.cells)
         ]
         change = jnp.stack(poisson)
-        surviving = jnp.stack([(self.transfer / self.outflow) ** k for k in self.order])
+        surviving = jnp.stack([(self.transfer / self.outflow) ** k for k in range(self.cells)])
         tail = -jnp.cumsum(change)
         return surviving * change, surviving * tail * (self.time_unit / self.outflow)
 
     def change(self, transition: tuple[Vector, Vector], x: Vector) -> Vector:
         return _convolve(transition[0], x)
 
-    def integral(self, transition: tuple[Vector, Vector], b: Vector) -> Vector:
-        return _convolve(transition[1], b)
+    def source(self, b: Vector) -> Vector:
+        return b
+
+    def integral(self, transition: tuple[Vector, Vector], source: Vector) -> Vector:
+        return _convolve(transition[1], source)
 
 
 def _convolve(column: Vector, x: Vector) -> Vector:

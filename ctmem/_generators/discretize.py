@@ -1,6 +1,5 @@
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
 
@@ -54,10 +53,9 @@ def _discretize(
 ) -> tuple[_Matrices, _Matrices]:
     dt = guard_dt(dt, None, check)
     flow = cast(generator, dt.dtype).flow(jnp.nanmax(lax.stop_gradient(dt), initial=0))
-    back = np.argsort(flow.order)
 
     def matrices(dt: Float[Array, ""]) -> tuple[Array, Array]:
-        change, integral = (m.T[back][:, back] for m in transposed_matrices(flow, dt))
-        return jnp.eye(len(back), dtype=dt.dtype) + change, integral
+        change, integral = transposed_matrices(flow, dt)
+        return jnp.eye(len(change), dtype=dt.dtype) + change.T, integral.T
 
     return jnp.vectorize(matrices, signature="()->(n,n),(n,n)")(dt)

@@ -1,6 +1,5 @@
 import math
 from collections.abc import Sequence
-from typing import Self
 
 import equinox as eqx
 import jax
@@ -8,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Complex, Float, Real
+from jaxtyping import Array, ArrayLike, Complex, Float, Int, Real
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -26,6 +25,7 @@ from .flow import AbstractFlow, Scalar, Vector
 from .rates import in_unit, stability_floor, to_raw
 
 _Pairs = Float[Array, " pairs"]
+_Transition = tuple[_Pairs, _Pairs]
 
 
 class ModePairs(AbstractGenerator):
@@ -100,7 +100,7 @@ class ModePairs(AbstractGenerator):
         defective: bool = False,
         time_unit: float | int = 1.0,
         dtype: DTypeLike | None = None,
-    ) -> Self:
+    ) -> "ModePairs":
         r"""Pairs of one kind, from known numbers. Call it outside `jit`.
 
         **Arguments:**
@@ -207,23 +207,34 @@ class _PairFlow(AbstractFlow):
     time_unit: float = eqx.field(static=True)
 
     @property
-    def order(self) -> tuple[int, ...]:
-        size = 2 * len(self.decay)
-        return (*range(0, size, 2), *range(1, size, 2))
+    def layout(self) -> Int[np.ndarray, "2 pairs"]:
+        return np.arange(2 * len(self.decay)).reshape(-1, 2).T
 
-    def transition(self, dt: Scalar, *, shared: bool) -> tuple[_Pairs, _Pairs]:
+    def transition(self, dt: Scalar, *, shared: bool) -> _Transition:
         # Far below round-off, but enough to divide by.
         least = 1e-10 * lax.stop_gradient(self.decay)
         frequency = jnp.maximum(self.frequency, least)
         return damped_oscillation(self.decay, frequency, in_unit(dt, self.time_unit))
 
-    def change(self, transition: tuple[_Pairs, _Pairs], x: Vector) -> Vector:
-        even, odd = transition
-        halves = x.reshape(2, -1)
-        return (even[None] * halves + odd[None] * self.coupling * halves[::-1]).ravel()
+    def change(self, transition: _Transition, x: Vector) -> Vector:
+        even, odd = map(_for_both, transition)
+        return even * x + odd * self.coupling * x[::-1]
 
-    def integral(self, transition: tuple[_Pairs, _Pairs], b: Vector) -> Vector:
+    def source(self, b: Vector) -> Vector:
         # J⁻¹ = -(aI + N) / (a² + d²) has the same form as A - I.
         modulus = jnp.hypot(self.decay, self.frequency)
-        scale = -self.time_unit / modulus / modulus
-        return self.change(transition, self.change((scale * self.decay, scale), b))
+        return self.change((self.decay / modulus, 1 / modulus), b) * (
+            -self.time_unit / modulus[None]
+        )
+
+    def integral(self, transition: _Transition, source: Vector) -> Vector:
+        return self.change(transition, source)
+
+
+@jax.custom_jvp
+def _for_both(values: _Pairs) -> Float[Array, "2 pairs"]:
+    return jnp.broadcast_to(values, (2, len(values)))
+
+
+# The gradient is then one addition, and not a slow reduction over an axis of two.
+_for_both.defjvps(lambda tangent, *_: jnp.stack([tangent, tangent]))

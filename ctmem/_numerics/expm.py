@@ -15,6 +15,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
@@ -25,7 +26,8 @@ _Vector = Float[Array, " states"]
 _Scalar = Float[Array, ""]
 
 _FIRST_NORM = 2.0**-3  # of τJ, at most, where τ is the shortest tabulated step
-_LEVELS = 48
+_GROUPS, _GROUP_SIZE = 6, 8
+_LEVELS = _GROUPS * _GROUP_SIZE
 
 
 class ExpTable(eqx.Module):
@@ -40,7 +42,7 @@ class ExpTable(eqx.Module):
     def __init__(self, matrix: _Matrix, longest: _Scalar):
         norm = jnp.max(jnp.sum(jnp.abs(matrix), axis=0))
         # τ is a power of two, so τJ and the digits of a step are exact.
-        self.shortest = _FIRST_NORM / power_of_two_above(jnp.maximum(norm, 1e-30))
+        self.shortest = _FIRST_NORM / power_of_two_above(jnp.maximum(norm, 1e-18))
         self.scaled = matrix * self.shortest
         lengths = 2.0 ** jnp.arange(_LEVELS, dtype=matrix.dtype)
         needed = jnp.sum(lengths <= longest / self.shortest, dtype=jnp.int32)
@@ -49,8 +51,8 @@ class ExpTable(eqx.Module):
         def double(entry: tuple[Array, ...], _: Any) -> tuple[Any, Any]:
             return _double(*entry), (entry[0], entry[2])
 
-        _, (self.changes, self.integrals) = self._over_levels(
-            double, _first_entry(self.scaled), None, (matrix, matrix)
+        _, (self.changes, self.integrals) = _scan_levels(
+            double, _first_entry(self.scaled), None, self.levels
         )
 
     def change(self, dt: _Scalar, x: _Vector) -> _Vector:
@@ -63,18 +65,27 @@ class ExpTable(eqx.Module):
 
     def integral(self, dt: _Scalar, b: _Vector) -> _Vector:
         """K(dt) b."""
-        return self.shortest * self._apply(
+        within = self._apply(
             dt,
             b,
             lambda total, change, integral: (
                 matmul(total, change.T) + matmul(b, integral.T)
             ),
         )
+        beyond = jnp.maximum(dt - self._reach(), 0)
+        return self.shortest * within + beyond * (b + matmul(b, self.changes[-1].T))
+
+    def _reach(self) -> _Scalar:
+        return self.shortest * 2.0 ** (_LEVELS - 1)
 
     def _apply(
         self, dt: _Scalar, slope: _Vector, gain: Callable[[Array, Array, Array], Array]
     ) -> _Vector:
-        steps = dt / self.shortest
+        # Past the table, exp(tJ) is its last entry if that has settled, else unknown.
+        last = lax.stop_gradient(self.changes[-2:])
+        settled = jnp.max(jnp.abs(last[1] - last[0])) < 1e-5
+        limit = jnp.where(settled, self._reach(), jnp.nan)
+        steps = jnp.where(dt > self._reach(), limit, dt) / self.shortest
         whole = jnp.floor(lax.stop_gradient(steps))
 
         def add_digit(carry: tuple[Array, Array], entry: Any) -> tuple[Any, None]:
@@ -84,23 +95,35 @@ class ExpTable(eqx.Module):
             return (total, higher), None
 
         start = _series(self.scaled, steps - whole, slope, first_term=1)
-        (total, unread), _ = self._over_levels(
-            add_digit, (start, whole), (self.changes, self.integrals), None
+        (total, _), _ = _scan_levels(
+            add_digit, (start, whole), (self.changes, self.integrals), self.levels
         )
-        return jnp.where(unread > 0, jnp.nan, total)
+        return total
 
-    def _over_levels(self, body: Callable, carry: Any, xs: Any, like: Any) -> Any:
-        """A scan over the levels in use, of fixed length so that it can be reversed."""
 
-        def skip(carry: Any, _: Any) -> tuple[Any, Any]:
-            return carry, jax.tree.map(jnp.zeros_like, like)
+def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) -> Any:
+    """`lax.scan` over the first `levels` levels, with zeros as the others' outputs.
 
-        def level(carry: Any, entry: Any) -> Any:
-            index, x = entry
-            return lax.cond(index < self.levels, body, skip, carry, x)
+    Its length is fixed, so that it can be reversed, and it skips by whole groups.
+    """
 
-        indices = jnp.arange(_LEVELS, dtype=jnp.int32)
-        return lax.scan(jax.checkpoint(level, prevent_cse=False), carry, (indices, xs))
+    def if_needed(run: Callable) -> Callable:
+        def guarded(carry: Any, item: Any) -> Any:
+            like = jax.eval_shape(run, carry, item)[1]
+            zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+            needed = item[0].ravel()[0] < levels
+            return lax.cond(needed, run, lambda carry, _: (carry, zeros), carry, item)
+
+        return guarded
+
+    level = if_needed(lambda carry, item: body(carry, item[1]))
+    group = if_needed(lambda carry, items: lax.scan(level, carry, items))
+    items = jax.tree.map(
+        lambda x: x.reshape(_GROUPS, _GROUP_SIZE, *x.shape[1:]),
+        (np.arange(_LEVELS, dtype=np.int32), xs),
+    )
+    carry, ys = lax.scan(jax.checkpoint(group, prevent_cse=False), carry, items)
+    return carry, jax.tree.map(lambda y: y.reshape(_LEVELS, *y.shape[2:]), ys)
 
 
 def _series(

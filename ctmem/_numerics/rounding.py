@@ -17,9 +17,10 @@ def two_sum(
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
     """The rounded sum and its exact rounding error, by Knuth's algorithm."""
     total = a + b
-    b_kept = total - a
-    error = (a - (total - b_kept)) + (b - b_kept)
-    return total, lax.stop_gradient(error)
+    a, b, rounded = lax.stop_gradient((a, b, total))
+    b_kept = rounded - a
+    error = (a - (rounded - b_kept)) + (b - b_kept)
+    return total, error
 
 
 def two_matmul(

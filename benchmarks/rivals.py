@@ -1,0 +1,75 @@
+"""The usual ways to run the same layers, and other libraries' layers."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import jax.random as jr
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+import ctmem
+
+from .timing import Layer
+
+Sequence = Float[Array, "time width"]
+
+
+def _compose(first: Any, second: Any) -> tuple[Array, Array]:
+    return first[0] * second[0], second[0] * first[1] + second[1]
+
+
+class AssociativeScan(eqx.Module):
+    """A `SpectralMemory` of rotations, as a diagonal complex `lax.associative_scan`.
+
+    Its projections are real and its state has one number for each conjugate pair. On
+    even steps it discretises once and folds K into the projection.
+    """
+
+    layer: ctmem.SpectralMemory
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        system = self.layer.state_space()
+        assert system.held is not None and system.feedthrough is not None
+        rates = system.generator.eigenvalues()[None, ::2]
+        weight = lax.complex(system.held[::2], system.held[1::2]).T / rates
+        decays = jnp.exp(rates * jnp.reshape(dt, (-1, 1)).astype(rates.dtype))
+
+        def project(weight: Array) -> Array:
+            parts = us @ jnp.concatenate([weight.real, weight.imag], axis=1)
+            return lax.complex(*jnp.split(parts, 2, axis=1))
+
+        if jnp.ndim(dt) == 0:
+            drives = project(weight * (decays - 1))
+        else:
+            drives = project(weight) * (decays - 1)
+        decays = jnp.broadcast_to(decays, drives.shape)
+        _, xs = lax.associative_scan(_compose, (decays, drives))
+        readout = jnp.concatenate([system.readout[:, ::2], system.readout[:, 1::2]], axis=1)
+        states = jnp.concatenate([xs.real, xs.imag], axis=1)
+        return states @ readout.T + us * system.feedthrough[None]
+
+
+class _Discretax(eqx.Module):
+    mixer: Any
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        return self.mixer(us, jr.key(0))
+
+
+def discretax_mixers(width: int, states: int, key: PRNGKeyArray) -> dict[str, Layer]:
+    """discretax's mixers with `states` real states (S4D: for each channel), if it is
+    installed. They have no uneven steps.
+    """
+    if importlib.util.find_spec("discretax") is None:
+        return {}
+    # LRU counts complex states and LinOSS oscillators, so they get half the number.
+    sizes = {"S5": states, "LRU": states // 2, "LinOSS": states // 2, "S4D": states}
+    mixers: dict[str, Layer] = {}
+    for name, size in sizes.items():
+        module = importlib.import_module(f"discretax.sequence_mixers.{name.lower()}")
+        mixer = getattr(module, f"{name}SequenceMixer")(width, key, state_dim=size)
+        mixers[f"discretax {name}"] = _Discretax(mixer)
+    return mixers

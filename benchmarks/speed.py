@@ -1,0 +1,119 @@
+"""Times each layer beside its rivals, and prints Markdown tables."""
+
+import argparse
+import dataclasses
+import os
+import platform
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.random as jr
+from jaxtyping import PRNGKeyArray
+
+import ctmem
+
+from . import rivals
+from .timing import Layer, measure
+
+
+class Shape(NamedTuple):
+    batch: int
+    length: int
+    width: int
+    states: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    shapes: list[Shape]
+    layers: Callable[[Shape, bool, PRNGKeyArray], dict[str, Layer]]  # ours comes first
+
+
+def _spectral(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
+    sizes = (shape.width, shape.width, shape.states)
+    rotations = ctmem.SpectralMemory(*sizes, defective_fraction=0, key=key)
+    return {
+        "ctmem": ctmem.SpectralMemory(*sizes, key=key),
+        "associative scan": rivals.AssociativeScan(rotations),
+        **(rivals.discretax_mixers(shape.width, shape.states, key) if even else {}),
+    }
+
+
+FAMILIES = {
+    "spectral": Family(
+        [Shape(32, 784, 64, 64), Shape(8, 4096, 128, 128), Shape(1, 65536, 16, 64)],
+        _spectral,
+    ),
+}
+_COLUMNS = (
+    "Shape", "Layer", "Forward, ms", "With backward, ms", "× ctmem",
+    "Compile, s", "Temporary, MB",
+)  # fmt: skip
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--family", choices=FAMILIES, nargs="+", default=list(FAMILIES))
+    parser.add_argument(
+        "--steps", choices=("even", "uneven"), nargs="+", default=["even", "uneven"]
+    )
+    parser.add_argument(
+        "--shape",
+        type=_positive,
+        nargs=4,
+        action="append",
+        metavar=("BATCH", "LENGTH", "WIDTH", "STATES"),
+        help="time this shape and not the usual ones; may be repeated",
+    )
+    parser.add_argument("--repeats", type=_positive, default=15, help="timed runs of each")
+    parser.set_defaults(run=_run)
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text}")
+    return int(text)
+
+
+def _run(options: argparse.Namespace) -> None:
+    device = jax.devices()[0].device_kind
+    print(
+        f"{device} ({platform.machine()}, {os.cpu_count()} cores), Python "
+        f"{platform.python_version()}, jax {jax.__version__}, float32, median of "
+        f"{options.repeats}. A shape is (batch, length, width, states). Compile time and "
+        "temporary memory are forward / with backward."
+    )
+    for name in options.family:
+        family = FAMILIES[name]
+        for steps in options.steps:
+            print(f"\n### {name.capitalize()}, {steps} steps\n")
+            _print_row(*_COLUMNS)
+            _print_row("---", "---", *["--:"] * (len(_COLUMNS) - 2))
+            for shape in options.shape or family.shapes:
+                _compare(family, Shape(*shape), steps == "even", options.repeats)
+
+
+def _compare(family: Family, shape: Shape, even: bool, repeats: int) -> None:
+    layer_key, input_key, step_key = jr.split(jr.key(0), 3)
+    layers = family.layers(shape, even, layer_key)
+    us = jr.normal(input_key, (shape.batch, shape.length, shape.width))
+    dt = None if even else jr.exponential(step_key, (shape.batch, shape.length))
+    forward, backward = (
+        measure(list(layers.values()), us, dt, backward=backward, repeats=repeats)
+        for backward in (False, True)
+    )
+    for index, name in enumerate(layers):
+        one, both = forward[index], backward[index]
+        _print_row(
+            "" if index else str(tuple(shape)),
+            name,
+            f"{one.run_ms:.1f}",
+            f"{both.run_ms:.1f}",
+            f"{both.run_ms / backward[0].run_ms:.2f}",
+            f"{one.compile_s:.1f} / {both.compile_s:.1f}",
+            f"{one.temporary_mb:.1f} / {both.temporary_mb:.1f}",
+        )
+
+
+def _print_row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)

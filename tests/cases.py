@@ -1,0 +1,68 @@
+"""The layers that `test_laws.py` checks. A new layer adds itself to `CASES`, and a
+nonlinear one also registers its own loop in `reference.py`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+
+import ctmem
+
+WIDTH = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    build: Callable  # (timescales=, key=) to a layer with WIDTH inputs
+    held: bool = True  # linear with a held input, so an interval can be split
+    always_stable: bool = True  # whatever its parameters
+
+    def make(self, unit=1.0, seed=0):
+        return self.build(timescales=(unit, 1000 * unit), key=jr.key(seed))
+
+
+class Coupled(ctmem.AbstractGenerator):
+    """A user's generator: a matrix, and no flow."""
+
+    factor: jax.Array
+    time_unit: float = eqx.field(static=True)
+
+    def matrix(self):
+        skew, damping = self.factor - self.factor.T, self.factor @ self.factor.T / 8
+        return (skew - damping - 1e-3 * jnp.eye(len(skew))) / self.time_unit
+
+
+def _coupled(*, timescales, key):
+    generator = Coupled(0.5 * jr.normal(key, (4, 4)), timescales[0])
+    return ctmem.LinearMemory(generator, WIDTH, 2, key=key)
+
+
+def _chain(*, timescales, key):
+    chain = ctmem.RefractoryChain(4, timescales=timescales)
+    return ctmem.LinearMemory(chain, WIDTH, 2, input_mode="impulse", feedthrough=None, key=key)
+
+
+def _block(*, timescales, key):
+    memory = ctmem.SpectralMemory(WIDTH, 4, 4, timescales=timescales, key=key)
+    return ctmem.Block(memory, key=key)
+
+
+def _spectral(out_size=2, **options):
+    return functools.partial(ctmem.SpectralMemory, WIDTH, out_size, 8, **options)
+
+
+CASES = [
+    Case("spectral", _spectral(WIDTH, defective_fraction=0.5)),
+    Case("spectral-chain", _spectral(refractory_size=2, boundary=None)),
+    Case("spectral-selective", _spectral(selective=True, boundary="impulse"), held=False),
+    Case("chain-impulse", _chain, held=False),
+    Case("own-generator", _coupled, always_stable=False),
+    Case("block", _block, held=False),
+    Case("stack", functools.partial(ctmem.Stack, WIDTH, 2, 4, width=5), held=False),
+]

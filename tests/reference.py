@@ -1,0 +1,105 @@
+"""Each layer as a float64 loop on NumPy and SciPy, sharing nothing with the engine.
+
+A layer's matrices are read from it; the tests of each layer check those against their
+formulas.
+"""
+
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+import ctmem
+
+from .helpers import in_float64, map_floats
+
+
+def discretize(matrix, dt):
+    size = len(matrix)
+    augmented = np.zeros((2 * size, 2 * size))
+    augmented[:size] = np.hstack([matrix, np.eye(size)])
+    top = scipy.linalg.expm(float(dt) * augmented)[:size]
+    return top[:, :size], top[:, size:]
+
+
+def evaluate(function, module):
+    """`function(module)`, worked out in float64."""
+    with jax.enable_x64(True):
+        module = map_floats(jnp.asarray, in_float64(module))
+        return in_float64(eqx.filter_jit(function)(module))
+
+
+def run(layer, us, dt=1.0, mask=None, reset=None):
+    """Drops the masked rows, cuts at the resets, and runs each piece from the start."""
+    us, layer = np.asarray(us, np.float64), in_float64(layer)
+    dt = np.broadcast_to(np.asarray(dt, np.float64), len(us))
+    mask = np.ones(len(us), bool) if mask is None else mask
+    piece = np.zeros(len(us)) if reset is None else np.cumsum(reset)
+    ys = np.zeros((len(us), layer.out_size))
+    for index in np.unique(piece[mask]):
+        rows = mask & (piece == index)
+        ys[rows] = loop(layer, us[rows], dt[rows])
+    return ys
+
+
+@functools.singledispatch
+def loop(layer, us, dt):
+    raise NotImplementedError(type(layer))
+
+
+def _matrices(layer):
+    system = layer.state_space()
+    pathways = (system.held, system.impulse, system.readout, system.feedthrough)
+    return system.generator.matrix(), *pathways
+
+
+@loop.register
+def _(layer: ctmem.AbstractLinearMemory, us, dt):
+    J, held, impulse, C, D = evaluate(_matrices, layer)
+    if layer.selector is not None:
+        dt = dt * np.logaddexp(0, us @ layer.selector) / np.log(2)
+    step = functools.cache(lambda dt: discretize(J, dt))
+    x, ys = np.zeros(len(J)), []
+    for u, length in zip(us, dt, strict=True):
+        A, K = step(length)
+        x = A @ x
+        if held is not None:
+            x += K @ held @ u
+        if impulse is not None:
+            x += impulse @ u
+        ys.append(C @ x + (0 if D is None else D * u if D.ndim == 1 else D @ u))
+    return np.array(ys)
+
+
+def affine(linear, xs):
+    return xs @ linear.weight.T + (0 if linear.bias is None else linear.bias)
+
+
+@loop.register
+def _(block: ctmem.Block, us, dt):
+    centred = us - us.mean(1, keepdims=True)
+    normed = centred / np.sqrt(us.var(1, keepdims=True) + 1e-5)
+    hs = loop(block.memory, normed * block.norm.weight + block.norm.bias, dt)
+    hs = hs * (1 + np.tanh(np.sqrt(2 / np.pi) * (hs + 0.044715 * hs**3))) / 2
+    value, gate = np.split(affine(block.mixer, hs), 2, axis=1)
+    return us + value * scipy.special.expit(gate)
+
+
+@loop.register
+def _(stack: ctmem.Stack, us, dt):
+    hs = affine(stack.encoder, us)
+    for block in stack.blocks:
+        hs = loop(block, hs, dt)
+    return affine(stack.decoder, hs)
+
+
+@loop.register
+def _(layer: ctmem.Bidirectional, us, dt):
+    reversed_times = -np.cumsum(dt)[::-1]
+    back = loop(layer.backward, us[::-1], np.append(dt[-1], np.diff(reversed_times)))
+    ahead = loop(layer.forward, us, dt)
+    return ahead + back[::-1] if layer.merge == "sum" else np.hstack([ahead, back[::-1]])
