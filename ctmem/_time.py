@@ -53,7 +53,9 @@ def intervals(
     stamps = _as_stamps("times", times)
     if stamps.ndim != 1:
         raise ValueError(f"`times` must have shape (time,), got {stamps.shape}.")
-    mask, reset = (as_flags(n, f, stamps.shape) for n, f in (("mask", mask), ("reset", reset)))
+    mask, reset = (
+        as_flags(n, f, stamps.shape) for n, f in (("mask", mask), ("reset", reset))
+    )
     rows = np.arange(len(stamps)) if mask is None else np.flatnonzero(mask)
     steps = np.zeros(len(stamps))
     if len(rows) == 0:
@@ -109,12 +111,13 @@ def shift_inputs(
 
 
 def _as_stamps(name: str, times: Any) -> np.ndarray:
-    if isinstance(times, jax.core.Tracer):
+    try:
+        stamps = np.asarray(times)
+    except jax.errors.TracerArrayConversionError:
         raise ValueError(
             f"`{name}` is traced. Call `ctmem.intervals` outside `jit` and `vmap`, and "
             "pass its result in."
-        )
-    stamps = np.asarray(times)
+        ) from None
     if stamps.dtype == object:
         stamps = np.reshape([_to_numpy(stamp) for stamp in stamps.flat], stamps.shape)
     kind = stamps.dtype.kind

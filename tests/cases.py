@@ -45,7 +45,9 @@ def _coupled(*, timescales, key):
 
 def _chain(*, timescales, key):
     chain = ctmem.RefractoryChain(4, timescales=timescales)
-    return ctmem.LinearMemory(chain, WIDTH, 2, input_mode="impulse", feedthrough=None, key=key)
+    return ctmem.LinearMemory(
+        chain, WIDTH, 2, input_mode="impulse", feedthrough=None, key=key
+    )
 
 
 def _block(*, timescales, key):

@@ -306,7 +306,9 @@ def test_training_changes_only_real_arrays(layer):
     updates, _ = optimiser.update(slopes, optimiser.init(parameters), parameters)
     trained = eqx.apply_updates(layer, updates)
     assert jax.tree.structure(trained) == jax.tree.structure(layer)
-    before, after = (scan(model, us, dt, mask, reset)[0].sum() for model in (layer, trained))
+    before, after = (
+        scan(model, us, dt, mask, reset)[0].sum() for model in (layer, trained)
+    )
     assert after < before
 
 

@@ -99,11 +99,15 @@ def _toeplitz(
 
 
 def _causal_product(
-    groups: Float[Array, "groups inputs"], within: Float[Array, "inputs outputs"], size: int
+    groups: Float[Array, "groups inputs"],
+    within: Float[Array, "inputs outputs"],
+    size: int,
 ) -> Float[Array, "groups outputs"]:
     """`groups @ within`, where NaN does not pass back in time through the zeros."""
     finite = jnp.isfinite(groups)
     inputs, outputs = within.shape
-    first_bad = jnp.min(jnp.where(finite, size, jnp.arange(inputs)[None] * size // inputs), axis=1)
+    first_bad = jnp.min(
+        jnp.where(finite, size, jnp.arange(inputs)[None] * size // inputs), axis=1
+    )
     spoilt = jnp.arange(outputs)[None] * size // outputs >= first_bad[:, None]
     return jnp.where(spoilt, jnp.nan, jnp.where(finite, groups, 0) @ within)

@@ -40,9 +40,9 @@ class _Recurrence(eqx.Module):
         self, link: _Links, state: LinearState, drive: Vector, transposed: bool = False
     ) -> LinearState:
         """One row, as a compensated sum."""
-        if link.reset is not None:
+        if (reset := link.reset) is not None:
             # Selected, not multiplied, so that a reset also clears NaN.
-            state = jax.tree.map(lambda array: jnp.where(link.reset, 0, array), state)
+            state = jax.tree.map(lambda array: jnp.where(reset, 0, array), state)
         change = self.flow.change_transposed if transposed else self.flow.change
         delta = change(self.shared if link.transition is None else link.transition, state.x)
         if link.mask is not None:

@@ -62,7 +62,9 @@ class _BlockFlow(AbstractFlow):
     @property
     def layout(self) -> Int[np.ndarray, " states"]:
         starts = np.append(0, self._ends())
-        return np.concatenate([starts[i] + p.layout.ravel() for i, p in enumerate(self.parts)])
+        return np.concatenate(
+            [starts[i] + p.layout.ravel() for i, p in enumerate(self.parts)]
+        )
 
     def transition(self, dt: Scalar, *, shared: bool) -> tuple[Any, ...]:
         return tuple(part.transition(dt, shared=shared) for part in self.parts)

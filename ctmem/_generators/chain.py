@@ -8,7 +8,13 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Complex, Float, Int
 
-from .._arguments import DEFAULT_TIMESCALES, Timescales, as_dtype, as_size, as_timescales
+from .._arguments import (
+    DEFAULT_TIMESCALES,
+    Timescales,
+    as_dtype,
+    as_size,
+    as_timescales,
+)
 from .base import AbstractGenerator
 from .flow import AbstractFlow, Scalar, Vector
 from .rates import in_unit, stability_floor, to_raw
@@ -103,10 +109,13 @@ class _ChainFlow(AbstractFlow):
         z = jnp.minimum(self.outflow * in_unit(dt, self.time_unit), 1e30)
         # As the k-th power of a number below 1, no factor overflows at any z.
         poisson = [jnp.expm1(-z)] + [
-            (z * jnp.exp(-z / k - math.lgamma(k + 1) / k)) ** k for k in range(1, self.cells)
+            (z * jnp.exp(-z / k - math.lgamma(k + 1) / k)) ** k
+            for k in range(1, self.cells)
         ]
         change = jnp.stack(poisson)
-        surviving = jnp.stack([(self.transfer / self.outflow) ** k for k in range(self.cells)])
+        surviving = jnp.stack(
+            [(self.transfer / self.outflow) ** k for k in range(self.cells)]
+        )
         tail = -jnp.cumsum(change)
         return surviving * change, surviving * tail * (self.time_unit / self.outflow)
 

@@ -1,3 +1,5 @@
+from typing import Any
+
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
@@ -49,7 +51,7 @@ def discretize(
 
 @eqx.filter_jit
 def _discretize(
-    generator: AbstractGenerator, dt: Float[Array, "*steps"], check: bool
+    generator: AbstractGenerator, dt: Any, check: bool
 ) -> tuple[_Matrices, _Matrices]:
     dt = guard_dt(dt, None, check)
     flow = cast(generator, dt.dtype).flow(jnp.nanmax(lax.stop_gradient(dt), initial=0))

@@ -14,8 +14,8 @@ from .._arguments import check_option
 from .._engine.chunks import Outputs
 from .._engine.method import Exact
 from .._engine.rows import Rows
-from .._steps import as_flags, as_real, guard_dt, prepare_dt
 from .._numerics.dtypes import cast, working_dtype
+from .._steps import as_flags, as_real, guard_dt, prepare_dt
 
 Inputs = Real[ArrayLike, "time in_size"]
 Steps = Real[ArrayLike, ""] | Real[ArrayLike, " time"]
@@ -193,7 +193,7 @@ def _run(
     layer = cast(layer, dtype)
     if state is not None:
         _check_state(layer, state)
-    rows = (us.astype(dtype), dt, mask, reset)
+    rows: Any = (us.astype(dtype), dt, mask, reset)
     if us.ndim == 1:
         rows = jax.tree.map(lambda array: array[None], rows)
     ys, state = layer._run(Rows(*rows), cast(state, dtype), method, key, emit)

@@ -10,7 +10,16 @@ from .._arguments import check_option
 from .._engine.chunks import Outputs
 from .._engine.method import Exact
 from .._engine.rows import Rows
-from .base import AbstractLayer, AbstractMemory, Flags, Inputs, Key, Steps, enter, split_key
+from .base import (
+    AbstractLayer,
+    AbstractMemory,
+    Flags,
+    Inputs,
+    Key,
+    Steps,
+    enter,
+    split_key,
+)
 
 
 class Bidirectional(AbstractLayer):

@@ -53,7 +53,9 @@ class Block(AbstractMemory):
         dtype = working_dtype(memory)
         self.norm = eqx.nn.LayerNorm(memory.in_size, dtype=dtype)
         self.memory = memory
-        self.mixer = eqx.nn.Linear(memory.out_size, 2 * memory.in_size, dtype=dtype, key=key)
+        self.mixer = eqx.nn.Linear(
+            memory.out_size, 2 * memory.in_size, dtype=dtype, key=key
+        )
         self.dropout = eqx.nn.Dropout(dropout) if dropout else None
 
     @property

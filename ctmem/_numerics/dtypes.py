@@ -6,7 +6,6 @@ import numpy as np
 from jaxtyping import PyTree
 
 
-
 def working_dtype(*trees: Any) -> np.dtype:
     """The dtype to compute in: float64 if any array has it, and else float32."""
     arrays = filter(eqx.is_inexact_array, jax.tree.leaves(trees))

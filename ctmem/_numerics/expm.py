@@ -68,9 +68,7 @@ class ExpTable(eqx.Module):
         within = self._apply(
             dt,
             b,
-            lambda total, change, integral: (
-                matmul(total, change.T) + matmul(b, integral.T)
-            ),
+            lambda total, change, integral: matmul(total, change.T) + matmul(b, integral.T),
         )
         beyond = jnp.maximum(dt - self._reach(), 0)
         return self.shortest * within + beyond * (b + matmul(b, self.changes[-1].T))
@@ -127,7 +125,10 @@ def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) ->
 
 
 def _series(
-    scaled: _Matrix, t: _Scalar | float, v: Float[Array, "*rows states"], first_term: int
+    scaled: _Matrix,
+    t: _Scalar | float,
+    v: Float[Array, "*rows states"],
+    first_term: int,
 ) -> Float[Array, "*rows states"]:
     """The sum of tᵏ (τJ)ᵏ⁻¹ v / k! from k = `first_term`, to round-off for t <= 1."""
     total = v

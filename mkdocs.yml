@@ -1,0 +1,50 @@
+site_name: ctmem
+site_description: Continuous-time memory layers for JAX.
+
+theme:
+  name: material
+  features: [content.code.copy, navigation.sections]
+
+nav:
+  - Start: index.md
+  - Steps, masks and streams: sequences.md
+  - Building models: models.md
+  - Layers:
+      - Spectral memory: spectral.md
+      - Your own generator: generators.md
+  - Accuracy and limits: accuracy.md
+  - Speed: speed.md
+  - Architecture: architecture.md
+  - API:
+      - Layers: api/layers.md
+      - Generators: api/generators.md
+      - Helpers: api/helpers.md
+
+markdown_extensions:
+  - admonition
+  - pymdownx.arithmatex:
+      generic: true
+  - pymdownx.highlight
+  - pymdownx.snippets:
+      check_paths: true
+  - pymdownx.superfences
+  - toc:
+      permalink: true
+
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-mml-chtml.min.js
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_style: null
+            filters: ["!^_", "^__init__$", "^__call__$"]
+            members_order: source
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false

@@ -1,0 +1,67 @@
+"""The documentation's code and the examples run."""
+
+import functools
+import inspect
+import pathlib
+import re
+import subprocess
+import sys
+import textwrap
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+
+import ctmem
+
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def code_in(text):
+    blocks = re.findall(r"^ *```python\n(.*?)^ *```", text or "", re.DOTALL | re.MULTILINE)
+    return "\n".join(map(textwrap.dedent, blocks))
+
+
+PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if code_in(p.read_text())]
+PUBLIC = {name: value for name, value in vars(ctmem).items() if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_pages(page):
+    with jax.numpy_rank_promotion("allow"):
+        exec(code_in(page.read_text()), {"__name__": "page"})
+
+
+@pytest.mark.parametrize(
+    "name", [n for n, value in PUBLIC.items() if code_in(value.__doc__)]
+)
+def test_docstrings(name):
+    names = {"jnp": jax.numpy, "jr": jax.random, "np": np, "eqx": eqx, "__name__": "page"}
+    modules = {module.__name__: module for module in (ctmem, functools, jax, optax)}
+    exec(code_in(inspect.getdoc(PUBLIC[name])), names | modules)
+
+
+def test_every_public_name_is_in_the_reference():
+    text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
+    assert set(re.findall(r"^::: ctmem\.(\w+)$", text, re.MULTILINE)) == set(PUBLIC)
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=ROOT, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def test_the_demo_beats_the_naive_forecasts(tmp_path):
+    output = python("examples/co2.py", "--updates", 200, "--plot", tmp_path / "co2.png")
+    errors = {name: float(e) for name, e in re.findall(r"  (\S.*?) +([\d.]+) ppm", output)}
+    assert errors["ctmem Stack"] < min(errors["Last value"], errors["Seasonal naive"]) / 2
+    assert (tmp_path / "co2.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_importing_loads_no_table_or_plot_library():
+    modules = python("-c", "import ctmem, sys; print(*sys.modules)").split()
+    assert not {"pandas", "matplotlib"} & set(modules)
