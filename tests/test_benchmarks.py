@@ -18,7 +18,22 @@ def test_the_associative_scan_computes_the_same_layer(even):
 
 
 def test_the_speed_table(capsys):
-    main(["speed", "--family", "spectral", "--steps", "uneven", "--shape", "2", "4", "2", "4", "--repeats", "1"])
+    main(
+        [
+            "speed",
+            "--family",
+            "spectral",
+            "--steps",
+            "uneven",
+            "--shape",
+            "2",
+            "4",
+            "2",
+            "4",
+            "--repeats",
+            "1",
+        ]
+    )
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [row[1] for row in rows] == ["ctmem", "associative scan"]
     assert float(rows[1][4]) > 0

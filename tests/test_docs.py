@@ -25,7 +25,7 @@ def code_in(text):
 
 
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if code_in(p.read_text())]
-PUBLIC = {name: value for name, value in vars(ctmem).items() if not name.startswith("_")}
+PUBLIC = {n: value for n, value in vars(ctmem).items() if n[0] != "_" and callable(value)}
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
