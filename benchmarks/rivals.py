@@ -5,8 +5,11 @@ import importlib.util
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import jax.random as jr
+import jax.scipy.linalg
+import scipy.fft
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -50,6 +53,84 @@ class AssociativeScan(eqx.Module):
         readout = jnp.concatenate([system.readout[:, ::2], system.readout[:, 1::2]], axis=1)
         states = jnp.concatenate([xs.real, xs.imag], axis=1)
         return states @ readout.T + us * system.feedthrough[None]
+
+
+class BankConvolution(eqx.Module):
+    """A `FractionalMemory` on even steps, as an FFT convolution with one shared kernel."""
+
+    layer: ctmem.FractionalMemory
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        bank, length = self.layer.generator, len(us)
+        decays = jnp.exp(-jnp.outer(jnp.arange(length) * dt, bank.rates()))
+        kernel = decays @ (bank.shares() * -jnp.expm1(-dt * bank.rates()))
+        padded = scipy.fft.next_fast_len(2 * length - 1, real=True)
+        spectrum = (
+            jnp.fft.rfft((us - us[:1]).T, padded) * jnp.fft.rfft(kernel, padded)[None]
+        )
+        return _read_bank(
+            self.layer, us, jnp.fft.irfft(spectrum, padded)[:, :length].T + us[:1]
+        )
+
+
+class BankScan(eqx.Module):
+    """A `FractionalMemory` as a `lax.associative_scan`, with decays shared by channels."""
+
+    layer: ctmem.FractionalMemory
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        bank = self.layer.generator
+        steps = jnp.broadcast_to(dt, len(us))
+        decays = jnp.exp(-jnp.outer(steps, bank.rates()))[:, :, None]
+        jumps = jnp.diff(us, axis=0, prepend=us[:1])
+        _, modes = lax.associative_scan(_compose, (decays, decays * jumps[:, None]))
+        return _read_bank(
+            self.layer, us, us - jnp.einsum("m,tmc->tc", bank.shares(), modes)
+        )
+
+
+def _read_bank(layer: ctmem.FractionalMemory, us: Sequence, past: Sequence) -> Sequence:
+    assert layer.feedthrough is not None
+    return past @ layer.readout.T + us * layer.feedthrough[None]
+
+
+class DenseScan(eqx.Module):
+    """A linear layer as a plain `lax.scan`, with both projections outside the loop.
+
+    Even steps take one `expm`. Uneven steps take one for each row, of the smallest
+    augmented matrix that gives K B u.
+    """
+
+    layer: ctmem.AbstractLinearMemory
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        system = self.layer.state_space()
+        assert system.held is not None and system.feedthrough is not None
+        matrix = system.generator.matrix()
+        size = len(matrix)
+
+        def discretize(dt: Any, columns: Array) -> tuple[Array, Array]:
+            augmented = jnp.pad(
+                jnp.hstack([matrix, columns]), ((0, columns.shape[1]), (0, 0))
+            )
+            top = jax.scipy.linalg.expm(dt * augmented)[:size]
+            return top[:, :size], top[:, size:]
+
+        def even_step(x: Array, drive: Array) -> tuple[Array, Array]:
+            x = x @ transition.T + drive
+            return x, x
+
+        def uneven_step(x: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            x = row[0] @ x + row[1][:, 0]
+            return x, x
+
+        if jnp.ndim(dt) == 0:
+            transition, gain = discretize(dt, system.held)
+            _, xs = lax.scan(even_step, jnp.zeros(size), us @ gain.T)
+        else:
+            rows = jax.vmap(discretize)(dt, (us @ system.held.T)[:, :, None])
+            _, xs = lax.scan(uneven_step, jnp.zeros(size), rows)
+        return xs @ system.readout.T + us * system.feedthrough[None]
 
 
 class _Discretax(eqx.Module):

@@ -40,11 +40,26 @@ def _spectral(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
     }
 
 
+def _fractional(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
+    layer = ctmem.FractionalMemory(shape.width, shape.width, shape.states, key=key)
+    if even:
+        return {"ctmem": layer, "FFT convolution": rivals.BankConvolution(layer)}
+    return {"ctmem": layer, "associative scan": rivals.BankScan(layer)}
+
+
+def _cyclic(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
+    layer = ctmem.CyclicMemory(shape.width, shape.width, shape.states, key=key)
+    name = "scan with one expm" if even else "expm at each step"
+    return {"ctmem": layer, name: rivals.DenseScan(layer)}
+
+
 FAMILIES = {
     "spectral": Family(
         [Shape(32, 784, 64, 64), Shape(8, 4096, 128, 128), Shape(1, 65536, 16, 64)],
         _spectral,
     ),
+    "fractional": Family([Shape(8, 2048, 128, 16)], _fractional),
+    "cyclic": Family([Shape(16, 256, 32, 32)], _cyclic),
 }
 _COLUMNS = (
     "Shape", "Layer", "Forward, ms", "With backward, ms", "× ctmem",

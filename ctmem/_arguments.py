@@ -29,9 +29,12 @@ def as_fraction(name: str, value: Any) -> float:
     return float(value)
 
 
-def as_positive(name: str, value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
-        raise ValueError(f"`{name}` must be a positive number, got {value!r}.")
+def as_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    is_finite = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
+    if not is_finite or (value == 0 and not or_zero):
+        raise ValueError(
+            f"`{name}` must be a positive number{' or 0' * or_zero}, got {value!r}."
+        )
     return float(value)
 
 

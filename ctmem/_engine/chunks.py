@@ -19,8 +19,8 @@ def scan_chunks(
 ) -> tuple[Outputs, Any]:
     """`run(rows, state)`, `size` rows at a time. Only the states between are kept."""
     length = len(rows)
-    if length <= size:
-        return jax.checkpoint(run)(rows, state)
+    if length == size:
+        return run(rows, state)
 
     padding = -length % size
     mask = jnp.ones(length, bool) if padding and rows.mask is None else rows.mask

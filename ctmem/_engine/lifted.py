@@ -18,7 +18,7 @@ from .._generators.flow import AbstractFlow
 from .chunks import Outputs, scan_chunks
 from .method import Exact
 from .recurrence import shift_down, solve_recurrence
-from .rows import Rows
+from .rows import Rows, quarantine
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
@@ -99,15 +99,9 @@ def _toeplitz(
 
 
 def _causal_product(
-    groups: Float[Array, "groups inputs"],
-    within: Float[Array, "inputs outputs"],
-    size: int,
+    groups: Float[Array, "groups inputs"], within: Float[Array, "inputs outputs"], size: int
 ) -> Float[Array, "groups outputs"]:
-    """`groups @ within`, where NaN does not pass back in time through the zeros."""
-    finite = jnp.isfinite(groups)
-    inputs, outputs = within.shape
-    first_bad = jnp.min(
-        jnp.where(finite, size, jnp.arange(inputs)[None] * size // inputs), axis=1
-    )
-    spoilt = jnp.arange(outputs)[None] * size // outputs >= first_bad[:, None]
-    return jnp.where(spoilt, jnp.nan, jnp.where(finite, groups, 0) @ within)
+    clean, bad = quarantine(groups.reshape(len(groups), size, -1))
+    ys = (clean.reshape(groups.shape) @ within).reshape(len(groups), size, -1)
+    spoilt = jnp.cumsum(bad, axis=1) > 0
+    return jnp.where(spoilt[..., None], jnp.nan, ys).reshape(len(groups), -1)

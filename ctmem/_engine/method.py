@@ -40,15 +40,20 @@ class Exact(eqx.Module):
     def is_parallel(self) -> bool:
         return jax.default_backend() != "cpu" if self.parallel is None else self.parallel
 
-    def rows_per_chunk(self, length: int) -> int:
+    def rows_per_chunk(self, length: int, group: int = 1) -> int:
+        """The chunk for `length` rows, each of which stands for `group` of the user's."""
         if self.chunk_size is not None:
-            return min(self.chunk_size, length)
+            return min(math.ceil(self.chunk_size / group), length)
         if self.is_parallel:
             return length
         # `vmap` hides the batch, but long sequences come in small batches, so a fixed
         # share of the length is work enough for the threads, and little to keep.
-        target = min(max(64, length // 12), 2048)
-        sizes = range(target * 2 // 3, target * 3 // 2)
-        if divisors := [size for size in sizes if length % size == 0]:
-            return min(divisors, key=lambda size: abs(size - target))
-        return math.ceil(length / math.ceil(length / target))
+        return dividing(length, min(max(64 // group, length // 12, 1), 2048))
+
+
+def dividing(length: int, target: int) -> int:
+    """A size near `target` that cuts `length` into equal parts, with the least left over."""
+    sizes = range(max(1, target * 2 // 3), target * 3 // 2 + 1)
+    if divisors := [size for size in sizes if length % size == 0]:
+        return min(divisors, key=lambda size: abs(size - target))
+    return math.ceil(length / math.ceil(length / target))

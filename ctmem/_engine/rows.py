@@ -33,3 +33,15 @@ class Rows(eqx.Module):
 
     def with_inputs(self, us: Float[Array, "time size"]) -> "Rows":
         return Rows(us, self.dt, self.mask, self.reset)
+
+
+def quarantine(
+    values: Float[Array, "*rows size"],
+) -> tuple[Float[Array, "*rows size"], Bool[Array, "*rows"]]:
+    """The values with 0 for NaN and infinity, and which rows had any.
+
+    In a triangular product, 0 × NaN would reach earlier rows. So the caller multiplies
+    the clean values, and then spoils the rows that the bad ones do reach.
+    """
+    finite = jnp.isfinite(values)
+    return jnp.where(finite, values, 0), ~jnp.all(finite, axis=-1)

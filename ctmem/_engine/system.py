@@ -70,11 +70,7 @@ class Projections(eqx.Module):
 
     def direct(self, us: Float[Array, "time in_size"]) -> Float[Array, "time out_size"]:
         """Du."""
-        if self.feedthrough is None:
-            return jnp.zeros((len(us), len(self.readout)), us.dtype)
-        if self.feedthrough.ndim == 1:
-            return us * self.feedthrough[None]
-        return us @ self.feedthrough.T
+        return feed_through(self.feedthrough, us, len(self.readout))
 
     def _both(self, held: Callable, impulse: Callable) -> Array:
         if self.impulses is None:
@@ -82,6 +78,15 @@ class Projections(eqx.Module):
         if self.sources is None:
             return impulse(self.impulses)
         return held(self.sources) + impulse(self.impulses)
+
+
+def feed_through(
+    weight: Float[Array, "..."] | None, us: Float[Array, "time in_size"], out_size: int
+) -> Float[Array, "time out_size"]:
+    """Du, where D is a matrix, the diagonal of one, or None."""
+    if weight is None:
+        return jnp.zeros((len(us), out_size), us.dtype)
+    return us * weight[None] if weight.ndim == 1 else us @ weight.T
 
 
 def spread(

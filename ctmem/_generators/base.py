@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Complex, Float
 
 from .._numerics.dtypes import working_dtype
+from .._numerics.eigen import eigenvalues
 from .._numerics.expm import ExpTable
 from .flow import AbstractFlow, DenseFlow, Scalar
 
@@ -46,7 +47,7 @@ class AbstractGenerator(eqx.Module):
 
     def eigenvalues(self) -> Complex[Array, " states"]:
         """The eigenvalues of $J$, per unit of `dt`."""
-        return jnp.linalg.eigvals(self.matrix())
+        return eigenvalues(jnp.asarray(self.matrix(), working_dtype(self)))
 
     def input_gain(self) -> Float[Array, " states"]:
         """A factor on each row of $B$ that keeps its state of order 1."""

@@ -5,16 +5,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+# What a rate of zero becomes. It has no effect, and its logarithm and square are finite.
+LEAST_RATE = 1e-18
+
 
 def stability_floor(shortest: float, longest: float) -> float:
     """The least decay rate that training can reach, per `shortest`."""
     return min(1e-4, 0.1 * shortest / longest)
 
 
-def to_raw(rates: Float[np.ndarray, "*shape"], dtype: np.dtype) -> Float[Array, "*shape"]:
-    """The inverse of softplus. Zero becomes a rate too small to have any effect."""
-    rates = np.maximum(rates, 1e-30)
-    return jnp.asarray(rates + np.log(-np.expm1(-rates)), dtype)
+def to_raw(
+    rates: Float[np.ndarray | Array, "*shape"], dtype: np.dtype
+) -> Float[Array, "*shape"]:
+    """The inverse of softplus, taken in float64 unless the rates are a JAX array."""
+    xp = rates.__array_namespace__()
+    rates = xp.maximum(rates, LEAST_RATE)
+    return jnp.asarray(rates + xp.log(-xp.expm1(-rates)), dtype)
 
 
 def in_unit(dt: Float[Array, "*shape"], time_unit: float) -> Float[Array, "*shape"]:
