@@ -22,6 +22,7 @@ class Case:
     build: Callable  # (timescales=, key=) to a layer with WIDTH inputs
     held: bool = True  # linear with a held input, so an interval can be split
     always_stable: bool = True  # whatever its parameters
+    parallel: bool = True  # needs no loop over the rows
 
     def make(self, unit=1.0, seed=0):
         return self.build(timescales=(unit, 1000 * unit), key=jr.key(seed))
@@ -59,12 +60,26 @@ def _spectral(out_size=2, **options):
     return functools.partial(ctmem.SpectralMemory, WIDTH, out_size, 8, **options)
 
 
+def _fractional(kind, **options):
+    return functools.partial(kind, WIDTH, 2, 5, order=0.3, **options)
+
+
 CASES = [
     Case("spectral", _spectral(WIDTH, defective_fraction=0.5)),
     Case("spectral-chain", _spectral(refractory_size=2, boundary=None)),
     Case("spectral-selective", _spectral(selective=True, boundary="impulse"), held=False),
     Case("chain-impulse", _chain, held=False),
     Case("own-generator", _coupled, always_stable=False),
+    Case(
+        "fractional", _fractional(ctmem.FractionalMemory, learn_order=True, quadrature=True)
+    ),
+    Case(
+        "fractional-rnn",
+        _fractional(ctmem.FractionalRNN, gated=True),
+        held=False,
+        parallel=False,
+    ),
+    Case("cyclic", functools.partial(ctmem.CyclicMemory, WIDTH, 2, 5)),
     Case("block", _block, held=False),
     Case("stack", functools.partial(ctmem.Stack, WIDTH, 2, 4, width=5), held=False),
 ]

@@ -6,7 +6,7 @@ import numpy as np
 def assert_close(actual, expected, tolerance):
     """Every leaf is finite, and within `tolerance` of the expected leaf's largest entry."""
     for got, want in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
-        got, want = np.asarray(got), np.asarray(want)
+        got, want = np.asarray(got), np.asarray(want) * 1.0
         assert got.shape == want.shape
         assert np.isfinite(got).all()
         assert np.abs(got - want).max() <= tolerance * np.abs(want).max()

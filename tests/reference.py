@@ -51,6 +51,10 @@ def loop(layer, us, dt):
     raise NotImplementedError(type(layer))
 
 
+def direct(D, us):
+    return 0 if D is None else D * us if D.ndim == 1 else us @ D.T
+
+
 def _matrices(layer):
     system = layer.state_space()
     pathways = (system.held, system.impulse, system.readout, system.feedthrough)
@@ -71,7 +75,7 @@ def _(layer: ctmem.AbstractLinearMemory, us, dt):
             x += K @ held @ u
         if impulse is not None:
             x += impulse @ u
-        ys.append(C @ x + (0 if D is None else D * u if D.ndim == 1 else D @ u))
+        ys.append(C @ x + direct(D, u))
     return np.array(ys)
 
 
@@ -103,3 +107,43 @@ def _(layer: ctmem.Bidirectional, us, dt):
     back = loop(layer.backward, us[::-1], np.append(dt[-1], np.diff(reversed_times)))
     ahead = loop(layer.forward, us, dt)
     return ahead + back[::-1] if layer.merge == "sum" else np.hstack([ahead, back[::-1]])
+
+
+def _bank_parts(bank):
+    return bank.rates(), bank.weights(), bank.order()
+
+
+def relative_history(bank, us, dt):
+    """r = a x - Σ w q, with q' = x - λ q at rest on the first input."""
+    rates, weights, _ = evaluate(_bank_parts, bank)
+    q, rs = np.outer(1 / rates, us[0]), []
+    for u, length in zip(us, dt, strict=True):
+        A, K = discretize(np.diag(-rates), length)
+        q = A @ q + np.outer(K.sum(axis=1), u)
+        rs.append(np.sum(weights / rates) * u - weights @ q)
+    return np.array(rs)
+
+
+@loop.register
+def _(layer: ctmem.FractionalMemory, us, dt):
+    bank = layer.generator
+    rates, weights, p = evaluate(_bank_parts, bank)
+    total = np.sum(weights / rates)
+    memory = total * us - relative_history(bank, us, dt)
+    if layer.phasor is not None:
+        C = scipy.special.gamma(p) * np.exp(0.5j * np.pi * p)
+        centre = (bank.time_unit * np.sqrt(bank.span)) ** -p
+        quadrature = (centre * memory - C.real * us) / C.imag
+        memory = (layer.phasor[0] * us + layer.phasor[1] * quadrature) / centre
+    return memory / total @ layer.readout.T + direct(layer.feedthrough, us)
+
+
+@loop.register
+def _(layer: ctmem.FractionalRNN, us, dt):
+    h, hs = np.zeros(layer.out_size), []
+    for drive in loop(layer.memory, us, dt):
+        new, gate = np.split(drive + layer.recurrent @ h + layer.bias, [layer.out_size])
+        share = scipy.special.expit(gate) if layer.gated else 1
+        h = (1 - share) * h + share * np.tanh(new)
+        hs.append(h)
+    return np.array(hs)

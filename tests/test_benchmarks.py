@@ -1,3 +1,6 @@
+import functools
+
+import equinox as eqx
 import jax.random as jr
 import pytest
 
@@ -8,13 +11,26 @@ from benchmarks.__main__ import main
 from . import reference
 from .helpers import assert_close, random_rows
 
+KEY = jr.key(0)
+SPECTRAL = functools.partial(ctmem.SpectralMemory, defective_fraction=0)
 
-@pytest.mark.parametrize("even", [True, False])
-def test_the_associative_scan_computes_the_same_layer(even):
-    layer = ctmem.SpectralMemory(3, 3, 8, defective_fraction=0, key=jr.key(0))
+
+@pytest.mark.parametrize(
+    ("rival", "kind", "even"),
+    [
+        (rivals.AssociativeScan, SPECTRAL, True),
+        (rivals.AssociativeScan, SPECTRAL, False),
+        (rivals.BankConvolution, ctmem.FractionalMemory, True),
+        (rivals.BankScan, ctmem.FractionalMemory, False),
+        (rivals.DenseScan, ctmem.CyclicMemory, True),
+        (rivals.DenseScan, ctmem.CyclicMemory, False),
+    ],
+)
+def test_a_rival_computes_the_same_layer(rival, kind, even):
+    layer = kind(3, 3, 8, key=KEY)
     us, dt, _, _ = random_rows(0, 7)
     dt = 0.5 if even else dt
-    assert_close(rivals.AssociativeScan(layer)(us, dt), reference.run(layer, us, dt), 1e-5)
+    assert_close(eqx.filter_jit(rival(layer))(us, dt), reference.run(layer, us, dt), 1e-5)
 
 
 def test_the_speed_table(capsys):

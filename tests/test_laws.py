@@ -74,6 +74,14 @@ def test_lengths_one_and_prime(layer, length):
     assert_close(layer(us, dt), reference.run(layer, us, dt), tolerance)
 
 
+def test_a_longer_sequence_with_masks_and_resets(layer):
+    # A length with many divisors, which dense generators sweep in lanes.
+    us, dt, mask, reset = random_rows(1, 96)
+    reset[20:70] = False
+    expected = reference.run(layer, us, dt, mask, reset)
+    assert_close(scan(layer, us, dt, mask, reset)[0], expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("dtype", "steps", "method"),
     [
@@ -327,7 +335,7 @@ def test_no_parameter_value_is_unstable(case, layer):
     check()
 
 
-def test_lowers_for_a_gpu_with_no_loop_over_rows(layer):
+def test_lowers_for_a_gpu_with_no_loop_over_rows(case, layer):
     def exported(length):
         def loss(layer, us, dt, mask):
             return layer(us, dt, mask=mask, reset=~mask, method=AS_TREE, check=False).sum()
@@ -337,7 +345,7 @@ def test_lowers_for_a_gpu_with_no_loop_over_rows(layer):
         assert "stablehlo" in traced.lower(lowering_platforms=("cuda",)).as_text()
         return traced.jaxpr
 
-    assert max(_loop_lengths(exported(64).jaxpr), default=0) < 64
+    assert (max(_loop_lengths(exported(64).jaxpr), default=0) < 64) == case.parallel
 
 
 def _loop_lengths(jaxpr):

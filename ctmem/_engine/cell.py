@@ -37,4 +37,4 @@ def scan_cell(
         state, ys = lax.scan(advance, state, items)
         return rows.blank(ys), state
 
-    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows)))
+    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), rows.us.shape[1]))

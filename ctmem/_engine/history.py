@@ -56,12 +56,11 @@ class _Group(eqx.Module):
         lags = matmul(below, below * jnp.nan_to_num(elapsed)[:, None])
         reaches = (below > 0) & (segment[:, None] == segment[None])
 
-        def decay(lags: Array) -> Array:
-            return jnp.exp(-jnp.tensordot(rates, lags, 0))
-
-        self.within = jnp.where(reaches, jnp.sum(shares[:, None, None] * decay(lags), 0), 0)
-        self.to_modes = jnp.where(reaches[-1:], decay(lags[-1]), 0)
-        self.from_modes = (shares[:, None] * decay(lags[:, 0])).T
+        decays = jnp.exp(-jnp.tensordot(rates, lags, 0))
+        within = matmul(shares, decays.reshape(len(rates), -1)).reshape(size, size)
+        self.within = jnp.where(reaches, within, 0)
+        self.to_modes = jnp.where(reaches[-1:], jnp.exp(-jnp.outer(rates, lags[-1])), 0)
+        self.from_modes = shares[None] * jnp.exp(-jnp.outer(lags[:, 0], rates))
 
 
 def scan_history(
@@ -76,7 +75,7 @@ def scan_history(
     flow = DecayFlow(rates[:, None])
     is_plain = rows.is_even and rows.mask is None and rows.reset is None
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
-    target = 32 if is_plain else min(32, max(8, rows.us.shape[1] // 4))
+    target = 32 if is_plain else min(32, max(8, rows.us.shape[1] // 8))
     size = dividing(len(rows), target)
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
@@ -90,14 +89,16 @@ def scan_history(
         spoilt = lax.cummax(jnp.where(bad, segment, -1), axis=1) == segment
 
         if rows.is_even and rows.mask is None and rows.reset is None:
-            one = _Group(rates, shares, elapsed[0], segment[0])
-            groups = jax.tree.map(
-                lambda m: jnp.broadcast_to(m, (len(elapsed), *m.shape)), one
+            groups = jax.vmap(_Group, (None, None, 0, 0))(
+                rates, shares, elapsed[:1], segment[:1]
             )
         else:
             groups = jax.vmap(_Group, (None, None, 0, 0))(rates, shares, elapsed, segment)
         jumps = jumps.reshape(*elapsed.shape, -1)
-        drives = jnp.where(spoilt[:, -1:, None], jnp.nan, matmul(groups.to_modes, jumps))
+        within = jnp.where(spoilt[:, :, None], jnp.nan, groups.within)
+        to_modes = jnp.where(spoilt[:, -1:, None], jnp.nan, groups.to_modes)
+        from_modes = jnp.where(spoilt[:, :, None], jnp.nan, groups.from_modes)
+        drives = matmul(to_modes, jumps)
         spans = jnp.nan_to_num(elapsed).sum(axis=1)
         outer = Rows(
             spans[:, None], spans, None, None if rows.reset is None else segment[:, -1] > 0
@@ -110,17 +111,19 @@ def scan_history(
         if read is None:
             return None, final
 
-        carried = matmul(
-            groups.from_modes, shift_down(es, state.modes.x + state.modes.error)
-        )
-        relative = matmul(groups.within, jumps) + jnp.where(
-            segment[..., None] > 0, 0, carried
-        )
-        ys = read(us, jnp.where(spoilt[..., None], jnp.nan, relative).reshape(us.shape))
+        carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
+        if rows.reset is not None:
+            carried = jnp.where(segment[:, :, None] > 0, 0, carried)
+        ys = read(us, (matmul(within, jumps) + carried).reshape(us.shape))
         return None if ys is None else rows.blank(ys), final
 
     groups = -(-len(rows) // size)
-    return scan_chunks(run, rows, state, size * method.rows_per_chunk(groups, size))
+    return scan_chunks(
+        run,
+        rows,
+        state,
+        size * method.rows_per_chunk(groups, size * rows.us.shape[1], size),
+    )
 
 
 def _jumps(

@@ -23,7 +23,10 @@ from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
 
-def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
+_WORTH = {False: 32, True: 1024}
+
+
+def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> int:
     """How many rows to lift into one, or 1 where that would not pay."""
     if not rows.is_even or rows.mask is not None or rows.reset is not None:
         return 1
@@ -32,7 +35,9 @@ def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
     # elementwise work on its states that is worth some 32 products each.
     limit = min(64, math.isqrt(len(rows)))
     if emit:
-        limit = min(limit, 32 * states // (rows.us.shape[1] * out_size))
+        limit = min(
+            limit, _WORTH[method.is_parallel] * states // (rows.us.shape[1] * out_size)
+        )
     if limit < 4:
         return 1
     divisors = [size for size in range(limit, limit // 2, -1) if len(rows) % size == 0]
@@ -48,9 +53,9 @@ def scan_lifted(
     emit: bool,
 ) -> tuple[Outputs, LinearState]:
     """Runs rows whose number is a multiple of `size`."""
-    flow, layout = projections.flow, projections.flow.layout.shape
+    flow, layout = projections.flow, state.x.shape
     lags = rows.dt * jnp.arange(size + 1, dtype=rows.dt.dtype)
-    gain = projections.gain(flow.transition(rows.dt, shared=False))
+    gain = projections.gain(flow.transition(rows.dt, shared=True))
     responses = _propagate(flow, flow.change, lags[:-1], gain)
     to_state = responses[::-1].reshape(-1, *layout)
     views = _propagate(flow, flow.change_transposed, lags[1:], projections.readout)
@@ -69,7 +74,8 @@ def scan_lifted(
         return carried + _causal_product(groups.us, within, size), state
 
     groups = Rows(rows.us.reshape(len(rows) // size, -1), lags[-1], None, None)
-    ys, state = scan_chunks(run, groups, state, method.rows_per_chunk(len(groups)))
+    chunk = method.rows_per_chunk(len(groups), max(state.x.size, *within.shape), size)
+    ys, state = scan_chunks(run, groups, state, chunk)
     return None if ys is None else ys.reshape(len(rows), -1), state
 
 

@@ -3,11 +3,14 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array, Float
 
+from .._generators.flow import AbstractFlow
+from .._numerics.rounding import two_sum
 from .chunks import Outputs, scan_chunks
 from .lifted import lifted_size, scan_lifted
 from .method import Exact
-from .recurrence import solve_recurrence
+from .recurrence import LONGEST_LANE, solve_recurrence
 from .rows import Rows
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
@@ -17,13 +20,15 @@ def scan_linear(
     system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
 ) -> tuple[Outputs, LinearState]:
     """The outputs, if `emit`, and the final state."""
-    lifted = lifted_size(system, rows, emit)
+    lifted = lifted_size(system, rows, method, emit)
     elapsed = jnp.nan_to_num(lax.stop_gradient(rows.elapsed()))
-    # Twice the sum, since the tree adds the same times in another order.
-    longest = 2 * elapsed.sum() if method.is_parallel else lifted * elapsed.max()
+    # Twice the most, since the same times get added in other orders.
+    longest = 2 * elapsed.sum()
+    if not method.is_parallel:
+        longest = jnp.minimum(longest, 2 * LONGEST_LANE * lifted * elapsed.max())
     flow = system.generator.flow(longest)
     projections = Projections(system, flow)
-    state = jax.tree.map(flow.pack, state)
+    start, state = state.x, jax.tree.map(flow.pack, state)
 
     outputs = []
     grouped = len(rows) // lifted * lifted if lifted > 1 else 0
@@ -35,7 +40,20 @@ def scan_linear(
         tail = rows.with_inputs(rows.us[grouped:])
         ys, state = _scan_rows(projections, tail, state, method, emit)
         outputs.append(ys)
-    return jnp.concatenate(outputs) if emit else None, jax.tree.map(flow.unpack, state)
+    return jnp.concatenate(outputs) if emit else None, _unpack(flow, start, state, rows)
+
+
+def _unpack(
+    flow: AbstractFlow, start: Float[Array, " states"], end: LinearState, rows: Rows
+) -> LinearState:
+    """Only the change is rounded on its way back from the flow's coordinates, so a slow
+    mode survives a stream of calls.
+    """
+    if rows.reset is not None:
+        start = jnp.where(rows.reset.any(), 0, start)
+    change, rest = two_sum(end.x, -flow.pack(start))
+    x, error = two_sum(start, flow.unpack(change))
+    return LinearState(*two_sum(x, error + flow.unpack(rest + end.error)))
 
 
 def _scan_rows(
@@ -60,4 +78,5 @@ def _scan_rows(
             return None, state
         return rows.blank(collect(xs, projections.readout) + projections.direct(us)), state
 
-    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows)))
+    width = max(state.x.size, rows.us.shape[1], len(projections.readout))
+    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), width))

@@ -29,8 +29,8 @@ class Exact(eqx.Module):
             default they are, unless JAX's default backend is the CPU. Set it to export
             for a GPU from a CPU.
         - `chunk_size`: how many rows have their states in memory at once. By default
-            the whole sequence if `parallel`, and else about a twelfth of it, from 64
-            to 2,048 rows.
+            the whole sequence if `parallel`, and else about a twelfth of it, up to
+            2,048 rows.
         """
         check_option("parallel", parallel, (None, False, True))
         self.parallel = parallel
@@ -40,15 +40,16 @@ class Exact(eqx.Module):
     def is_parallel(self) -> bool:
         return jax.default_backend() != "cpu" if self.parallel is None else self.parallel
 
-    def rows_per_chunk(self, length: int, group: int = 1) -> int:
-        """The chunk for `length` rows, each of which stands for `group` of the user's."""
+    def rows_per_chunk(self, length: int, width: int, group: int = 1) -> int:
+        """For `length` rows of `width` numbers, each standing for `group` of the user's."""
         if self.chunk_size is not None:
             return min(math.ceil(self.chunk_size / group), length)
         if self.is_parallel:
             return length
         # `vmap` hides the batch, but long sequences come in small batches, so a fixed
         # share of the length is work enough for the threads, and little to keep.
-        return dividing(length, min(max(64 // group, length // 12, 1), 2048))
+        target = max(length // 12, 8192 // width)
+        return dividing(length, max(1, min(target, 2048, 2**18 // width)))
 
 
 def dividing(length: int, target: int) -> int:

@@ -15,10 +15,12 @@ from jaxtyping import Array, Float
 
 from .._generators.flow import AbstractFlow, Vector
 from .._numerics.rounding import two_sum
+from .method import dividing
 from .rows import Rows
 from .state import LinearState
 
 States = Float[Array, "time *layout"]
+LONGEST_LANE = 24
 
 
 class _Links(eqx.Module):
@@ -34,7 +36,9 @@ class _Recurrence(eqx.Module):
     shared: Any
     links: _Links
     elapsed: Float[Array, " time"]
+    across_lane: Any  # the transition of a whole lane, if all lanes share one
     parallel: bool = eqx.field(static=True)
+    lane: int = eqx.field(static=True)
 
     def advance(
         self, link: _Links, state: LinearState, drive: Vector, transposed: bool = False
@@ -61,7 +65,18 @@ class _Recurrence(eqx.Module):
         In reverse it is the transposed recurrence, and must start from zero. A row is
         then reached by the next row's link; the last has none, and may take any.
         """
-        return (_as_tree if self.parallel else _in_turn)(self, start, drives, reverse)
+        steps = (self.links, self.elapsed)
+        if reverse:
+            steps = jax.tree.map(lambda array: jnp.roll(array, -1, axis=0), steps)
+        schedule = _as_tree if self.parallel else _in_lanes if self.lane > 1 else _in_turn
+        states, last = schedule(self, start, *steps, drives, reverse)
+        return states.x, last.error
+
+    def span(self, elapsed: Array, reset: Array | None) -> _Links:
+        """One link for many rows. Transitions of one generator compose by adding times."""
+        if reset is not None:
+            elapsed = jnp.where(reset, 0, elapsed)  # or an unstable mode could give inf × 0
+        return _Links(self.flow.transition(elapsed, shared=False), None, reset)
 
 
 def solve_recurrence(
@@ -80,7 +95,12 @@ def solve_recurrence(
         shared, links = transitions, _Links(None, rows.mask, rows.reset)
     else:  # A masked row has dt = 0, which already keeps the state.
         shared, links = None, _Links(transitions, None, rows.reset)
-    recurrence = _Recurrence(flow, shared, links, rows.elapsed(), parallel)
+    lane, across = dividing(len(rows), LONGEST_LANE * 2 // 3), None
+    if parallel or not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
+        lane = 1
+    elif rows.is_even and rows.mask is None:
+        across = flow.transition(lane * rows.dt, shared=True)
+    recurrence = _Recurrence(flow, shared, links, rows.elapsed(), across, parallel, lane)
     xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
     return xs, LinearState(xs[-1], error)
 
@@ -123,43 +143,79 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
 
 
 def _in_turn(
-    recurrence: _Recurrence, start: LinearState, drives: States, reverse: bool
-) -> tuple[States, Vector]:
-    """Row after row."""
+    recurrence: _Recurrence,
+    start: LinearState,
+    links: _Links,
+    elapsed: Array,
+    drives: Array,
+    reverse: bool,
+) -> tuple[LinearState, LinearState]:
+    """Every state and the last one, row after row."""
 
-    def body(state: LinearState, row: Any) -> tuple[LinearState, Vector]:
+    def body(state: LinearState, row: Any) -> tuple[LinearState, LinearState]:
         link, drive = row
         state = recurrence.advance(link, state, drive, reverse)
-        return state, state.x
+        return state, state
 
-    links = _next_row(recurrence.links) if reverse else recurrence.links
-    state, xs = lax.scan(body, start, (links, drives), reverse=reverse)
-    return xs, state.error
+    return lax.scan(body, start, (links, drives), reverse=reverse)[::-1]
 
 
-def _next_row(tree: Any) -> Any:
-    return jax.tree.map(lambda array: jnp.roll(array, -1, axis=0), tree)
+def _in_lanes(
+    recurrence: _Recurrence,
+    start: LinearState,
+    links: _Links,
+    elapsed: Array,
+    drives: Array,
+    reverse: bool,
+) -> tuple[LinearState, LinearState]:
+    """Lanes of rows run side by side from zero, which gives their true starts, and then
+    again from those.
+    """
+    links, elapsed, drives = jax.tree.map(
+        lambda array: array.reshape(-1, recurrence.lane, *array.shape[1:]),
+        (links, elapsed, drives),
+    )
+
+    def run(start: LinearState, *rows: Any) -> tuple[LinearState, LinearState]:
+        return _in_turn(recurrence, start, *rows, reverse)
+
+    zero = LinearState(jnp.zeros_like(start.x))
+    _, ends = jax.vmap(run, (None, 0, 0, 0))(zero, links, elapsed, drives)
+
+    def cross(state: LinearState, lane: Any) -> tuple[LinearState, LinearState]:
+        elapsed, reset, drive = lane
+        reset = None if reset is None else reset.any()
+        link = _Links(recurrence.across_lane, None, reset)
+        if link.transition is None:
+            link = recurrence.span(elapsed.sum(), reset)
+        return recurrence.advance(link, state, drive, reverse), state
+
+    _, starts = lax.scan(cross, start, (elapsed, links.reset, ends.x), reverse=reverse)
+    states, ends = jax.vmap(run)(starts, links, elapsed, drives)
+    joined = jax.tree.map(lambda array: array.reshape(-1, *start.x.shape), states)
+    return joined, jax.tree.map(lambda array: array[0 if reverse else -1], ends)
 
 
 def _as_tree(
-    recurrence: _Recurrence, start: LinearState, drives: States, reverse: bool
-) -> tuple[States, Vector]:
-    """All rows at once. Transitions compose by adding their times, so a span of rows
-    is just its time, whether it holds a reset, and the state that it makes from zero.
+    recurrence: _Recurrence,
+    start: LinearState,
+    links: _Links,
+    elapsed: Array,
+    drives: Array,
+    reverse: bool,
+) -> tuple[LinearState, LinearState]:
+    """All rows at once. A span of rows is just its time, whether it holds a reset, and
+    the state that it makes from zero.
     """
-    elapsed, reset = recurrence.elapsed, recurrence.links.reset
-    if reverse:
-        elapsed, reset = _next_row((elapsed, reset))
 
     def cross(state: LinearState, span: Any) -> LinearState:
         elapsed, reset, drive = span
-        link = _Links(recurrence.flow.transition(elapsed, shared=False), None, reset)
-        return recurrence.advance(link, state, drive, reverse)
+        return recurrence.advance(recurrence.span(elapsed, reset), state, drive, reverse)
 
     def join(first: Any, second: Any) -> Any:
         reset = None if first[1] is None else first[1] | second[1]
         return first[0] + second[0], reset, cross(LinearState(first[2]), second).x
 
-    spans = lax.associative_scan(jax.vmap(join), (elapsed, reset, drives), reverse)
-    states = jax.vmap(cross, in_axes=(None, 0))(start, spans)
-    return states.x, states.error[0 if reverse else -1]
+    spans = lax.associative_scan(jax.vmap(join), (elapsed, links.reset, drives), reverse)
+    states = LinearState(spans[2]) if reverse else jax.vmap(cross, (None, 0))(start, spans)
+    return states, jax.tree.map(lambda array: array[0 if reverse else -1], states)

@@ -42,11 +42,11 @@ class Projections(eqx.Module):
     feedthrough: Float[Array, "out_size in_size"] | Float[Array, " in_size"] | None
 
     def __init__(self, system: StateSpace, flow: AbstractFlow):
-        held, impulse = system.held, system.impulse
+        held, impulse, pack = system.held, system.impulse, jax.vmap(flow.pack)
         self.flow = flow
-        self.sources = None if held is None else jax.vmap(flow.source)(flow.pack(held.T))
-        self.impulses = None if impulse is None else flow.pack(impulse.T)
-        self.readout = flow.pack(system.readout)
+        self.sources = None if held is None else jax.vmap(flow.source)(pack(held.T))
+        self.impulses = None if impulse is None else pack(impulse.T)
+        self.readout = pack(system.readout)
         self.feedthrough = system.feedthrough
 
     def gain(self, transition: Any) -> Float[Array, "in_size *layout"]:

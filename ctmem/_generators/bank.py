@@ -7,7 +7,7 @@ import jax.scipy.special
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Complex, Float, Int, Real
+from jaxtyping import Array, ArrayLike, Complex, Float, Real
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -19,7 +19,7 @@ from .._arguments import (
     check_option,
 )
 from .base import AbstractGenerator
-from .flow import AbstractFlow, Scalar, Vector
+from .flow import AbstractFlow, AbstractPlainFlow, Scalar, Vector
 from .rates import stability_floor, to_raw
 
 _Modes = Float[Array, " modes"]
@@ -217,14 +217,10 @@ class ModeBank(AbstractGenerator):
         return jnp.asarray(value, leaves[0].dtype if leaves else self.dtype)
 
 
-class DecayFlow(AbstractFlow):
+class DecayFlow(AbstractPlainFlow):
     """The flow of -diag(rates). The rates may broadcast against the vectors."""
 
     rates: Float[Array, "..."]
-
-    @property
-    def layout(self) -> Int[np.ndarray, "..."]:
-        return np.arange(self.rates.size).reshape(self.rates.shape)
 
     def transition(self, dt: Scalar, *, shared: bool) -> Float[Array, "..."]:
         return jnp.expm1(-self.rates * dt)

@@ -7,8 +7,8 @@ from jaxtyping import Array, Complex, Float
 
 from .._numerics.dtypes import working_dtype
 from .._numerics.eigen import eigenvalues
-from .._numerics.expm import ExpTable
-from .flow import AbstractFlow, DenseFlow, Scalar
+from .dense_flow import DenseFlow
+from .flow import AbstractFlow, Scalar
 
 
 class AbstractGenerator(eqx.Module):
@@ -55,7 +55,7 @@ class AbstractGenerator(eqx.Module):
 
     def flow(self, longest: Scalar) -> AbstractFlow:
         """The exact step, for any `dt` up to `longest`."""
-        return DenseFlow(ExpTable(jnp.asarray(self.matrix(), longest.dtype), longest))
+        return DenseFlow(jnp.asarray(self.matrix(), longest.dtype), longest)
 
 
 def check_square(name: str, matrix: Array | jax.ShapeDtypeStruct) -> None:

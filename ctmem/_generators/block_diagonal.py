@@ -1,10 +1,12 @@
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import jax.scipy.linalg
 import numpy as np
-from jaxtyping import Array, Complex, Float, Int
+from jaxtyping import Array, Complex, Float
 
 from .base import AbstractGenerator
 from .flow import AbstractFlow, Scalar, Vector
@@ -53,18 +55,29 @@ class BlockDiagonal(AbstractGenerator):
         )
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return _BlockFlow(tuple(part.flow(longest) for part in self.parts))
+        flows = tuple(part.flow(longest) for part in self.parts)
+        vectors = [jnp.zeros(part.state_size) for part in self.parts]
+        shapes = [
+            jax.eval_shape(f.pack, v).shape for f, v in zip(flows, vectors, strict=True)
+        ]
+        return _BlockFlow(flows, tuple(shapes))
 
 
 class _BlockFlow(AbstractFlow):
+    """Its vectors are those of the parts, flattened and joined."""
+
     parts: tuple[AbstractFlow, ...]
+    shapes: tuple[tuple[int, ...], ...] = eqx.field(static=True)
 
     @property
-    def layout(self) -> Int[np.ndarray, " states"]:
-        starts = np.append(0, self._ends())
-        return np.concatenate(
-            [starts[i] + p.layout.ravel() for i, p in enumerate(self.parts)]
-        )
+    def is_costly(self) -> bool:
+        return any(part.is_costly for part in self.parts)
+
+    def pack(self, x: Vector) -> Vector:
+        return self._by_part(lambda i, v: self.parts[i].pack(v.ravel()), x)
+
+    def unpack(self, x: Vector) -> Vector:
+        return self._by_part(lambda i, v: self.parts[i].unpack(v), x)
 
     def transition(self, dt: Scalar, *, shared: bool) -> tuple[Any, ...]:
         return tuple(part.transition(dt, shared=shared) for part in self.parts)
@@ -78,11 +91,9 @@ class _BlockFlow(AbstractFlow):
     def integral(self, transition: tuple[Any, ...], source: Vector) -> Vector:
         return self._by_part(lambda i, v: self.parts[i].integral(transition[i], v), source)
 
-    def _ends(self) -> Int[np.ndarray, " parts"]:
-        return np.cumsum([part.layout.size for part in self.parts])
-
     def _by_part(self, apply: Callable[[int, Array], Array], x: Vector) -> Vector:
-        pieces = enumerate(jnp.split(x, self._ends()[:-1]))
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        pieces = enumerate(jnp.split(x, ends[:-1]))
         return jnp.concatenate(
-            [apply(i, v.reshape(self.parts[i].layout.shape)).ravel() for i, v in pieces]
+            [apply(i, v.reshape(self.shapes[i])).ravel() for i, v in pieces]
         )

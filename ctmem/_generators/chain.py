@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Complex, Float, Int
+from jaxtyping import Array, Complex, Float
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -16,7 +16,7 @@ from .._arguments import (
     as_timescales,
 )
 from .base import AbstractGenerator
-from .flow import AbstractFlow, Scalar, Vector
+from .flow import AbstractFlow, AbstractPlainFlow, Scalar, Vector
 from .rates import in_unit, stability_floor, to_raw
 
 
@@ -89,7 +89,7 @@ class RefractoryChain(AbstractGenerator):
         return transfer, transfer + jax.nn.softplus(self.raw_decay) + self.floor
 
 
-class _ChainFlow(AbstractFlow):
+class _ChainFlow(AbstractPlainFlow):
     """A - I and K are lower Toeplitz, so a transition is their first columns.
 
     With z = (r + a) dt and s = r / (r + a), A[k] = sᵏ Poisson(k; z), and
@@ -100,10 +100,6 @@ class _ChainFlow(AbstractFlow):
     outflow: Scalar
     cells: int = eqx.field(static=True)
     time_unit: float = eqx.field(static=True)
-
-    @property
-    def layout(self) -> Int[np.ndarray, " states"]:
-        return np.arange(self.cells)
 
     def transition(self, dt: Scalar, *, shared: bool) -> tuple[Vector, Vector]:
         z = jnp.minimum(self.outflow * in_unit(dt, self.time_unit), 1e30)

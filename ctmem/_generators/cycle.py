@@ -20,10 +20,11 @@ from .._arguments import (
 )
 from .._numerics import ring
 from .._numerics.bordered import solve_with_sum
+from .._numerics.dtypes import working_dtype
 from .._numerics.eigen import eigenvalues
 from .._steps import as_real, guard_dt, prepare_dt
 from .base import AbstractGenerator
-from .conserving import ConservingFlow
+from .dense_flow import DenseFlow
 from .flow import AbstractFlow, Scalar
 from .rates import LEAST_RATE, stability_floor, to_raw
 
@@ -171,7 +172,7 @@ class MarkovCycle(AbstractGenerator):
         return jnp.full_like(self.raw_forward, self.gain)
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return ConservingFlow(self.matrix(), self.leak, longest)
+        return DenseFlow(self.matrix(), longest, column_sum=-self.leak)
 
     def affinity(self) -> Scalar:
         r"""$\sum_i \log(f_i / b_i)$, the drive round the cycle. It is 0 at equilibrium."""
@@ -222,19 +223,14 @@ class MarkovCycle(AbstractGenerator):
         r"""$Kv = \int_0^\Delta e^{sJ}v\,ds$, by a bordered lineax solve of
         $Jz = (A - I)v$ with the known sum of $z$. It holds at $\delta = 0$ too.
         """
-        matrix = self.matrix()
-        v, steps = jnp.asarray(v, matrix.dtype), as_real("dt", dt)
+        dtype = working_dtype(self)
+        v, steps = jnp.asarray(v, dtype), as_real("dt", dt)
         if v.shape != (self.state_size,) or steps.ndim:
             raise ValueError(
                 f"`v` must have shape ({self.state_size},) and `dt` must be a scalar, got "
                 f"shapes {v.shape} and {steps.shape}."
             )
-        steps, check = prepare_dt(steps, None, matrix.dtype, check)
-        step = guard_dt(jnp.asarray(steps), None, check)
-        flow = self.flow(step)
-        change = flow.change(flow.transition(step, shared=False), v)
-        duration = -jnp.expm1(-self.leak * step) / self.leak if self.leak else step
-        return solve_with_sum(matrix, change, duration * v.sum())
+        return _integral(self, v, *prepare_dt(steps, None, dtype, check))
 
     def spectrum(self, count: int = 32) -> CycleSpectrum:
         """The measured eigenvalues beside the envelope, in float64. Call it outside `jit`.
@@ -267,6 +263,15 @@ class MarkovCycle(AbstractGenerator):
         limit = jnp.arcsinh(0.5 * self.max_frequency * self.time_unit * inverse_mean)
         factor = jnp.exp(jnp.clip(skew, -limit, limit) - skew)
         return forward * factor, backward / factor
+
+
+@eqx.filter_jit
+def _integral(cycle: MarkovCycle, v: _Rates, dt: Any, check: bool) -> _Rates:
+    dt, leak = guard_dt(dt, None, check), cycle.leak
+    flow = cycle.flow(dt)
+    change = flow.unpack(flow.change(flow.transition(dt, shared=True), flow.pack(v)))
+    duration = -jnp.expm1(-leak * dt) / leak if leak else dt
+    return solve_with_sum(cycle.matrix(), change, duration * v.sum())
 
 
 def _as_rates(name: str, rates: _GivenRates) -> Array | np.ndarray:

@@ -1,6 +1,7 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Real
@@ -9,7 +10,6 @@ from .._numerics.dtypes import cast, working_dtype
 from .._steps import as_real, guard_dt, prepare_dt
 from .base import AbstractGenerator
 from .dense import DenseGenerator
-from .flow import transposed_matrices
 
 _Matrices = Float[Array, "*steps states states"]
 
@@ -56,8 +56,17 @@ def _discretize(
     dt = guard_dt(dt, None, check)
     flow = cast(generator, dt.dtype).flow(jnp.nanmax(lax.stop_gradient(dt), initial=0))
 
+    identity = jnp.eye(generator.state_size, dtype=dt.dtype)
+
     def matrices(dt: Float[Array, ""]) -> tuple[Array, Array]:
-        change, integral = transposed_matrices(flow, dt)
-        return jnp.eye(len(change), dtype=dt.dtype) + change.T, integral.T
+        transition = flow.transition(dt, shared=True)
+
+        def columns(unit: Array) -> tuple[Array, Array]:
+            packed = flow.pack(unit)
+            change = flow.change(transition, packed)
+            integral = flow.integral(transition, flow.source(packed))
+            return unit + flow.unpack(change), flow.unpack(integral)
+
+        return jax.vmap(columns, out_axes=1)(identity)
 
     return jnp.vectorize(matrices, signature="()->(n,n),(n,n)")(dt)

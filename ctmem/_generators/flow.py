@@ -3,12 +3,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float, Int
-
-from .._numerics.expm import ExpTable
-from .._numerics.rounding import matmul
+from jaxtyping import Array, Float
 
 Vector = Float[Array, "*layout"]
 Scalar = Float[Array, ""]
@@ -25,10 +20,18 @@ class AbstractFlow(eqx.Module):
     The methods take one vector and one step; the engine maps them over rows.
     """
 
-    @property
+    is_costly = False
+    """Whether one `change` takes so many operations that sweeping the rows twice, in
+    lanes side by side, beats sweeping them once in turn.
+    """
+
     @abc.abstractmethod
-    def layout(self) -> Int[np.ndarray, "..."]:
-        """How the flow arranges a vector: as `x[layout]`, of any shape."""
+    def pack(self, x: Float[Array, " states"]) -> Vector:
+        """An orthogonal map to the coordinates and shape that the other methods use."""
+
+    @abc.abstractmethod
+    def unpack(self, x: Vector) -> Float[Array, " states"]:
+        """The inverse of `pack`."""
 
     @abc.abstractmethod
     def transition(self, dt: Scalar, *, shared: bool) -> Any:
@@ -52,54 +55,12 @@ class AbstractFlow(eqx.Module):
         """$(A - I)^T v$."""
         return jax.linear_transpose(lambda x: self.change(transition, x), v)(v)[0]
 
-    def pack(self, x: Float[Array, "*rows states"]) -> Float[Array, "..."]:
-        """Arranges the last axis in the flow's layout."""
-        return _take(x, self.layout.ravel()).reshape(*x.shape[:-1], *self.layout.shape)
 
-    def unpack(self, x: Float[Array, "..."]) -> Float[Array, "*rows states"]:
-        """The inverse of `pack`."""
-        flat = x.reshape(*x.shape[: x.ndim - self.layout.ndim], -1)
-        return _take(flat, self.layout.ravel().argsort())
+class AbstractPlainFlow(AbstractFlow):
+    """A flow in the coordinates of its generator's matrix."""
 
-
-def _take(x: Float[Array, "*shape"], order: np.ndarray) -> Float[Array, "*shape"]:
-    if np.all(order == np.arange(len(order))):
+    def pack(self, x: Vector) -> Vector:
         return x
-    return x.at[..., order].get(unique_indices=True)
 
-
-class DenseFlow(AbstractFlow):
-    """The flow of any matrix. A transition is `dt` itself, or two matrices if shared."""
-
-    table: ExpTable
-
-    @property
-    def layout(self) -> Int[np.ndarray, " states"]:
-        return np.arange(len(self.table.scaled))
-
-    def transition(self, dt: Scalar, *, shared: bool) -> Any:
-        return transposed_matrices(self, dt) if shared else dt
-
-    def change(self, transition: Any, x: Vector) -> Vector:
-        if isinstance(transition, tuple):
-            return matmul(x, transition[0])
-        return self.table.change(transition, x)
-
-    def source(self, b: Vector) -> Vector:
-        return b
-
-    def integral(self, transition: Any, source: Vector) -> Vector:
-        if isinstance(transition, tuple):
-            return matmul(source, transition[1])
-        return self.table.integral(transition, source)
-
-
-def transposed_matrices(
-    flow: AbstractFlow, dt: Scalar
-) -> tuple[Float[Array, "states states"], Float[Array, "states states"]]:
-    """(A - I)ᵀ and Kᵀ."""
-    transition = flow.transition(dt, shared=False)
-    basis = flow.pack(jnp.eye(flow.layout.size, dtype=dt.dtype))
-    change = jax.vmap(lambda x: flow.change(transition, x))(basis)
-    integral = jax.vmap(lambda b: flow.integral(transition, flow.source(b)))(basis)
-    return flow.unpack(change), flow.unpack(integral)
+    def unpack(self, x: Vector) -> Vector:
+        return x

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Complex, Float, Int, Real
+from jaxtyping import Array, ArrayLike, Complex, Float, Real
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -206,9 +206,11 @@ class _PairFlow(AbstractFlow):
     coupling: Float[Array, "2 pairs"]
     time_unit: float = eqx.field(static=True)
 
-    @property
-    def layout(self) -> Int[np.ndarray, "2 pairs"]:
-        return np.arange(2 * len(self.decay)).reshape(-1, 2).T
+    def pack(self, x: Float[Array, " states"]) -> Vector:
+        return x.reshape(-1, 2).T
+
+    def unpack(self, x: Vector) -> Float[Array, " states"]:
+        return x.T.ravel()
 
     def transition(self, dt: Scalar, *, shared: bool) -> _Transition:
         # Far below round-off, but enough to divide by.

@@ -5,10 +5,12 @@ and squaring of the augmented matrix [[J, I], [0, 0]], block by block:
 
     E(2t) = 2 E + E E        K(2t) = 2 K + E K
 
-Every square is kept. A step then takes one product for each binary digit of its
-length, and a short series for the rest. Nothing is inverted or diagonalised.
+For many different steps every square is kept. A step then takes one product for each
+binary digit of its length, and a short series for the rest. Nothing is inverted or
+diagonalised.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -24,66 +26,87 @@ from .rounding import matmul, power_of_two_above, two_matmul, two_sum
 _Matrix = Float[Array, "states states"]
 _Vector = Float[Array, " states"]
 _Scalar = Float[Array, ""]
+_Blocks = Float[Array, "states 2*states"]
+_Entry = tuple[_Blocks, _Blocks]  # [E, K / τ], and its rounding error
 
-_FIRST_NORM = 2.0**-3  # of τJ, at most, where τ is the shortest tabulated step
+# Squaring starts from a norm this small, so that the series' rounding is small too.
+_FIRST_NORM = 2.0**-3
+# A table starts from a longer step, since a row pays less for terms than for levels.
+_SKIPPED_LEVELS = 2
 _GROUPS, _GROUP_SIZE = 6, 8
 _LEVELS = _GROUPS * _GROUP_SIZE
+
+
+def exp_matrices(matrix: _Matrix, dt: _Scalar) -> tuple[_Matrix, _Matrix]:
+    """E(dt) and K(dt)."""
+    shortest = _shortest_step(matrix)
+    within = jnp.minimum(dt, _reach(shortest))
+    # Each step of a batch takes its own number of halvings, but the batch loops as one.
+    own = _digits(within / shortest)
+    step = within / power_of_two_above(jnp.maximum(within / shortest, 0.5))
+    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
+
+    def double(entry: _Entry, level: Array) -> tuple[_Entry, None]:
+        doubled = _double(*entry)
+        return jax.tree.map(lambda a, b: jnp.where(level < own, a, b), doubled, entry), None
+
+    first = _first_entry(*two_matmul(matrix * shortest, step / shortest * identity))
+    (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS), own)
+    change, integral = jnp.split(blocks, 2, axis=1)
+    beyond = _beyond_reach(dt, shortest, change)
+    return change + 0 * beyond, step * integral + beyond * (identity + change)
 
 
 class ExpTable(eqx.Module):
     """E and K at the steps τ, 2τ, 4τ, ..., as far as `longest` needs them."""
 
-    scaled: _Matrix  # τJ
     shortest: _Scalar  # τ
+    powers: Float[Array, "terms states states"]  # (τJ)ᵏ from k = 0
     changes: Float[Array, "levels states states"]
     integrals: Float[Array, "levels states states"]  # in units of τ
-    levels: Int[Array, ""]
 
     def __init__(self, matrix: _Matrix, longest: _Scalar):
-        norm = jnp.max(jnp.sum(jnp.abs(matrix), axis=0))
-        # τ is a power of two, so τJ and the digits of a step are exact.
-        self.shortest = _FIRST_NORM / power_of_two_above(jnp.maximum(norm, 1e-18))
-        self.scaled = matrix * self.shortest
-        lengths = 2.0 ** jnp.arange(_LEVELS, dtype=matrix.dtype)
-        needed = jnp.sum(lengths <= longest / self.shortest, dtype=jnp.int32)
-        self.levels = _largest_in_batch(needed)
+        self.shortest = 2**_SKIPPED_LEVELS * _shortest_step(matrix)
+        self.powers = _powers(matrix * self.shortest)
 
-        def double(entry: tuple[Array, ...], _: Any) -> tuple[Any, Any]:
-            return _double(*entry), (entry[0], entry[2])
+        def double(entry: _Entry, _: None) -> tuple[_Entry, Any]:
+            return _double(*entry), entry[0]
 
-        _, (self.changes, self.integrals) = _scan_levels(
-            double, _first_entry(self.scaled), None, self.levels
-        )
+        first = _first_entry(self.powers[1] / 2**_SKIPPED_LEVELS, jnp.zeros_like(matrix))
+        first = lax.fori_loop(0, _SKIPPED_LEVELS, lambda _, entry: _double(*entry), first)
+        levels = _digits(longest / self.shortest)
+        _, blocks = _scan_levels(double, first, None, levels)
+        self.changes, integrals = jnp.split(blocks, 2, axis=2)
+        self.integrals = integrals / 2**_SKIPPED_LEVELS
+
+    def transposed(self) -> "ExpTable":
+        """The table of Jᵀ."""
+        return jax.tree.map(lambda array: array.mT if array.ndim else array, self)
 
     def change(self, dt: _Scalar, x: _Vector) -> _Vector:
         """E(dt) x."""
-        return self._apply(
-            dt,
-            matmul(x, self.scaled.T),
-            lambda total, change, _: matmul(total + x, change.T),
-        )
+
+        def gain(total: _Vector, change: _Matrix, _: _Matrix) -> _Vector:
+            return matmul(total + x, change.T)
+
+        return self._apply(dt, x, self.powers[1:], gain)
 
     def integral(self, dt: _Scalar, b: _Vector) -> _Vector:
         """K(dt) b."""
-        within = self._apply(
-            dt,
-            b,
-            lambda total, change, integral: matmul(total, change.T) + matmul(b, integral.T),
-        )
-        beyond = jnp.maximum(dt - self._reach(), 0)
+
+        def gain(total: _Vector, change: _Matrix, integral: _Matrix) -> _Vector:
+            return matmul(total, change.T) + matmul(b, integral.T)
+
+        within = self._apply(dt, b, self.powers, gain)
+        beyond = _beyond_reach(dt, self.shortest, self.changes[-1])
         return self.shortest * within + beyond * (b + matmul(b, self.changes[-1].T))
 
-    def _reach(self) -> _Scalar:
-        return self.shortest * 2.0 ** (_LEVELS - 1)
-
     def _apply(
-        self, dt: _Scalar, slope: _Vector, gain: Callable[[Array, Array, Array], Array]
+        self, dt: _Scalar, v: _Vector, powers: Array, gain: Callable[..., Array]
     ) -> _Vector:
-        # Past the table, exp(tJ) is its last entry if that has settled, else unknown.
-        last = lax.stop_gradient(self.changes[-2:])
-        settled = jnp.max(jnp.abs(last[1] - last[0])) < 1e-5
-        limit = jnp.where(settled, self._reach(), jnp.nan)
-        steps = jnp.where(dt > self._reach(), limit, dt) / self.shortest
+        """A series in `powers` for the part of `dt` below τ, then `gain` for each digit."""
+        beyond = _beyond_reach(dt, self.shortest, self.changes[-1])
+        steps = jnp.minimum(dt, _reach(self.shortest)) / self.shortest + 0 * beyond
         whole = jnp.floor(lax.stop_gradient(steps))
 
         def add_digit(carry: tuple[Array, Array], entry: Any) -> tuple[Any, None]:
@@ -92,11 +115,44 @@ class ExpTable(eqx.Module):
             total = jnp.where(digits > 2 * higher, total + gain(total, *entry), total)
             return (total, higher), None
 
-        start = _series(self.scaled, steps - whole, slope, first_term=1)
+        terms = [
+            v * ((steps - whole) ** k / math.factorial(k))
+            for k in range(1, len(powers) + 1)
+        ]
+        start = matmul(jnp.concatenate(terms), powers.mT.reshape(-1, len(v)))
         (total, _), _ = _scan_levels(
-            add_digit, (start, whole), (self.changes, self.integrals), self.levels
+            add_digit, (start, whole), (self.changes, self.integrals), _digits(whole)
         )
         return total
+
+
+def _shortest_step(matrix: _Matrix) -> _Scalar:
+    """τ is a power of two, so τJ and the digits of a step are exact."""
+    scale = power_of_two_above(jnp.maximum(jnp.max(jnp.abs(matrix)), 1e-18))
+    unit = lax.stop_gradient(matrix) / scale
+    squared_norm = jnp.max(jnp.sum(jnp.abs(matmul(unit.T, unit)), axis=0))  # or more
+    return _FIRST_NORM / (
+        scale * power_of_two_above(jnp.sqrt(jnp.maximum(squared_norm, 0.25)))
+    )
+
+
+def _digits(steps: _Scalar) -> Int[Array, ""]:
+    powers = (2.0 ** np.arange(_LEVELS)).astype(steps.dtype)
+    return jnp.sum(powers <= steps, dtype=jnp.int32)
+
+
+def _reach(shortest: _Scalar) -> _Scalar:
+    return shortest * 2.0 ** (_LEVELS - 1)
+
+
+def _beyond_reach(dt: _Scalar, shortest: _Scalar, last: _Matrix) -> _Scalar:
+    """The time past the last level. exp(tJ) is taken as constant there, so this is NaN
+    unless `last`, the E of that level, would survive another doubling.
+    """
+    last = lax.stop_gradient(last)
+    settled = jnp.max(jnp.abs(last + matmul(last, last))) < 1e-5
+    beyond = dt - _reach(shortest)
+    return jnp.where(beyond > 0, jnp.where(settled, beyond, jnp.nan), 0)
 
 
 def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) -> Any:
@@ -104,6 +160,8 @@ def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) ->
 
     Its length is fixed, so that it can be reversed, and it skips by whole groups.
     """
+
+    levels = _largest_in_batch(levels)
 
     def if_needed(run: Callable) -> Callable:
         def guarded(carry: Any, item: Any) -> Any:
@@ -124,34 +182,32 @@ def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) ->
     return carry, jax.tree.map(lambda y: y.reshape(_LEVELS, *y.shape[2:]), ys)
 
 
-def _series(
-    scaled: _Matrix,
-    t: _Scalar | float,
-    v: Float[Array, "*rows states"],
-    first_term: int,
-) -> Float[Array, "*rows states"]:
-    """The sum of tᵏ (τJ)ᵏ⁻¹ v / k! from k = `first_term`, to round-off for t <= 1."""
-    total = v
-    for k in range(11 if v.dtype == jnp.float64 else 6, first_term, -1):
-        total = v + (t / k) * matmul(total, scaled.T)
-    return t * total
+def _powers(scaled: _Matrix) -> Float[Array, "terms states states"]:
+    """Enough powers for the series of exp to reach round-off at a norm of 1/2."""
+    powers = jnp.stack([jnp.eye(len(scaled), dtype=scaled.dtype), scaled])
+    while len(powers) < (17 if scaled.dtype == jnp.float64 else 9):
+        powers = jnp.concatenate(
+            [powers, jax.vmap(matmul, (0, None))(powers[1:], powers[-1])]
+        )
+    return powers
 
 
-def _first_entry(scaled: _Matrix) -> tuple[_Matrix, _Matrix, _Matrix]:
-    higher = 0.5 * _series(scaled, 1.0, scaled.T, first_term=2).T
-    change, error = two_sum(scaled, matmul(scaled, higher))
-    return change, error, jnp.eye(len(scaled), dtype=scaled.dtype) + higher
+def _first_entry(scaled: _Matrix, error: _Matrix) -> _Entry:
+    """The entry for τ, from τJ and its rounding error."""
+    powers = enumerate(_powers(scaled))
+    higher = sum(power / math.factorial(k + 1) for k, power in powers if k)
+    error += (matmul(scaled, error) + matmul(error, scaled)) / 2
+    leading = jnp.hstack([scaled, jnp.eye(len(scaled), dtype=scaled.dtype)])
+    return two_sum(leading, jnp.hstack([matmul(scaled, higher) + error, higher]))
 
 
-def _double(
-    change: _Matrix, error: _Matrix, integral: _Matrix
-) -> tuple[_Matrix, _Matrix, _Matrix]:
-    # Each doubling doubles the error in a mode that does not decay, so E is held as
-    # the sum of two floats.
-    square, rest = two_matmul(change, change)
-    rest += 2 * error + matmul(change, error) + matmul(error, change)
-    doubled, rounding = two_sum(2 * change, square)
-    return *two_sum(doubled, rest + rounding), 2 * integral + matmul(change, integral)
+def _double(blocks: _Blocks, error: _Blocks) -> _Entry:
+    # Each doubling doubles the error in a mode that does not decay, so an entry is held
+    # as the sum of two floats.
+    size, fixed = len(blocks), lax.stop_gradient(blocks)
+    doubled, rounding = two_matmul(blocks[:, :size], blocks, plus=2 * blocks)
+    rounding += 2 * error + matmul(fixed[:, :size], error) + matmul(error[:, :size], fixed)
+    return two_sum(doubled, rounding)
 
 
 @jax.custom_batching.custom_vmap

@@ -4,10 +4,10 @@ import math
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Inexact
 
 
-def matmul(a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
+def matmul(a: Inexact[Array, "..."], b: Inexact[Array, "..."]) -> Inexact[Array, "..."]:
     """A product at full precision; a GPU's default keeps only 10 bits of float32."""
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
@@ -24,12 +24,22 @@ def two_sum(
 
 
 def two_matmul(
-    a: Float[Array, "n n"], b: Float[Array, "n n"]
-) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-    """`a @ b` as an exact leading part and a rest some hundred times smaller."""
-    bits = (jnp.finfo(a.dtype).nmant - math.ceil(math.log2(len(a)))) // 2
+    a: Float[Array, "rows inner"],
+    b: Float[Array, "inner columns"],
+    plus: Float[Array, "rows columns"] | None = None,
+) -> tuple[Float[Array, "rows columns"], Float[Array, "rows columns"]]:
+    """`a @ b + plus` and most of its rounding error, for some 8 more bits."""
+    plain = matmul(a, b)
+    plus = jnp.zeros_like(plain) if plus is None else plus
+    plain += plus
+    a, b, plus, rounded = lax.stop_gradient((a, b, plus, plain))
+    bits = (jnp.finfo(a.dtype).nmant - math.ceil(math.log2(len(b)))) // 2
     a_head, b_head = _leading_bits(a, bits, axis=1), _leading_bits(b, bits, axis=0)
-    return matmul(a_head, b_head), matmul(a_head, b - b_head) + matmul(a - a_head, b)
+    total, error = two_sum(matmul(a_head, b_head), plus)
+    total, error = two_sum(
+        total, error + matmul(a_head, b - b_head) + matmul(a - a_head, b)
+    )
+    return total + (plain - rounded), error  # the last term is 0, with the gradient
 
 
 def power_of_two_above(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
@@ -39,9 +49,8 @@ def power_of_two_above(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return lax.bitcast_convert_type(((bits >> info.nmant) + 1) << info.nmant, x.dtype)
 
 
-def _leading_bits(x: Float[Array, "n n"], bits: int, axis: int) -> Float[Array, "n n"]:
+def _leading_bits(x: Float[Array, "m n"], bits: int, axis: int) -> Float[Array, "m n"]:
     # On one coarse grid for each row or column, products and their sums are exact.
-    x = lax.stop_gradient(x)
     largest = jnp.max(jnp.abs(x), axis=axis, keepdims=True)
     grid = power_of_two_above(jnp.maximum(largest, 1e-15)) * 2.0**-bits
     return jnp.round(x / grid) * grid
