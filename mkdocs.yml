@@ -11,6 +11,8 @@ nav:
   - Building models: models.md
   - Layers:
       - Spectral memory: spectral.md
+      - Fractional memory: fractional.md
+      - Cyclic memory: cyclic.md
       - Your own generator: generators.md
   - Accuracy and limits: accuracy.md
   - Speed: speed.md
@@ -18,6 +20,7 @@ nav:
   - API:
       - Layers: api/layers.md
       - Generators: api/generators.md
+      - Penalties: api/penalties.md
       - Helpers: api/helpers.md
 
 markdown_extensions:

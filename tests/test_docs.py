@@ -62,6 +62,18 @@ def test_the_demo_beats_the_naive_forecasts(tmp_path):
     assert (tmp_path / "co2.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_fractional_example_finds_the_order():
+    learned, true = map(float, re.findall(r"\d\.\d+", python("examples/fractional.py")))
+    assert learned == pytest.approx(true, abs=0.01)
+
+
+def test_the_cyclic_example_learns_under_its_cap():
+    numbers = re.findall(r"\d+\.\d+", python("examples/cyclic.py"))
+    after, before, highest, cap = map(float, numbers[:4])
+    assert after < before / 10
+    assert 0 < highest <= cap
+
+
 def test_importing_loads_no_table_or_plot_library():
     modules = python("-c", "import ctmem, sys; print(*sys.modules)").split()
     assert not {"pandas", "matplotlib"} & set(modules)
