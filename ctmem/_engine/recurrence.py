@@ -70,7 +70,7 @@ class _Recurrence(eqx.Module):
             steps = jax.tree.map(lambda array: jnp.roll(array, -1, axis=0), steps)
         schedule = _as_tree if self.parallel else _in_lanes if self.lane > 1 else _in_turn
         states, last = schedule(self, start, *steps, drives, reverse)
-        return states.x, last.error
+        return states.x, last.error + (last.x - states.x[0 if reverse else -1])
 
     def span(self, elapsed: Array, reset: Array | None) -> _Links:
         """One link for many rows. Transitions of one generator compose by adding times."""
@@ -99,7 +99,7 @@ def solve_recurrence(
     if parallel or not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
         lane = 1
     elif rows.is_even and rows.mask is None:
-        across = flow.transition(lane * rows.dt, shared=True)
+        across = flow.repeated(transitions, rows.dt, lane)
     recurrence = _Recurrence(flow, shared, links, rows.elapsed(), across, parallel, lane)
     xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
     return xs, LinearState(xs[-1], error)
@@ -149,11 +149,13 @@ def _in_turn(
     elapsed: Array,
     drives: Array,
     reverse: bool,
+    compensated: bool = True,
 ) -> tuple[LinearState, LinearState]:
     """Every state and the last one, row after row."""
 
     def body(state: LinearState, row: Any) -> tuple[LinearState, LinearState]:
         link, drive = row
+        state = state if compensated else LinearState(state.x)
         state = recurrence.advance(link, state, drive, reverse)
         return state, state
 
@@ -177,7 +179,8 @@ def _in_lanes(
     )
 
     def run(start: LinearState, *rows: Any) -> tuple[LinearState, LinearState]:
-        return _in_turn(recurrence, start, *rows, reverse)
+        # Rounding cannot add up over one short lane, only from lane to lane.
+        return _in_turn(recurrence, start, *rows, reverse, compensated=False)
 
     zero = LinearState(jnp.zeros_like(start.x))
     _, ends = jax.vmap(run, (None, 0, 0, 0))(zero, links, elapsed, drives)
@@ -190,10 +193,9 @@ def _in_lanes(
             link = recurrence.span(elapsed.sum(), reset)
         return recurrence.advance(link, state, drive, reverse), state
 
-    _, starts = lax.scan(cross, start, (elapsed, links.reset, ends.x), reverse=reverse)
-    states, ends = jax.vmap(run)(starts, links, elapsed, drives)
-    joined = jax.tree.map(lambda array: array.reshape(-1, *start.x.shape), states)
-    return joined, jax.tree.map(lambda array: array[0 if reverse else -1], ends)
+    last, starts = lax.scan(cross, start, (elapsed, links.reset, ends.x), reverse=reverse)
+    states, _ = jax.vmap(run)(starts, links, elapsed, drives)
+    return jax.tree.map(lambda array: array.reshape(-1, *start.x.shape), states), last
 
 
 def _as_tree(

@@ -29,7 +29,7 @@ class DenseFlow(AbstractFlow):
 
         A long step, or many short ones, would make mass of that rounding. So the flow then
         works in a basis whose first vector measures the mass, where the first row of the
-        matrix can be set exactly.
+        matrix can be set exactly. Every other mode must decay.
         """
         self.is_reflected = column_sum is not None
         if column_sum is not None:
@@ -37,7 +37,7 @@ class DenseFlow(AbstractFlow):
             first_row = jnp.zeros_like(matrix[:1]).at[0, 0].set(column_sum)
             matrix = jnp.concatenate([first_row, matrix[1:]])
         self.matrix = matrix
-        self.table = ExpTable(matrix, longest)
+        self.table = ExpTable(matrix, longest, compensated=not self.is_reflected)
 
     @property
     def is_costly(self) -> bool:
@@ -51,7 +51,14 @@ class DenseFlow(AbstractFlow):
         return self.pack(x)
 
     def transition(self, dt: Scalar, *, shared: bool) -> Any:
-        return exp_matrices(self.matrix, dt) if shared else dt
+        return exp_matrices(self.matrix, dt, not self.is_reflected) if shared else dt
+
+    def repeated(self, transition: Any, dt: Scalar, count: int) -> Any:
+        if count == 1:
+            return transition
+        half = self.repeated(transition, dt, count // 2)
+        whole = _compose(half, half)
+        return _compose(whole, transition) if count % 2 else whole
 
     def change(self, transition: Any, x: Vector) -> Vector:
         if isinstance(transition, tuple):
@@ -70,6 +77,10 @@ class DenseFlow(AbstractFlow):
         if isinstance(transition, tuple):
             return matmul(source, transition[1].T)
         return self.table.integral(transition, source)
+
+
+def _compose(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
+    return tuple(a + b + matmul(first[0], b) for a, b in zip(first, second, strict=True))
 
 
 def _reflect(x: Vector) -> Vector:

@@ -51,6 +51,10 @@ class AbstractFlow(eqx.Module):
     def integral(self, transition: Any, source: Vector) -> Vector:
         """$Kb$, from `source(b)`."""
 
+    def repeated(self, transition: Any, dt: Scalar, count: int) -> Any:
+        """The shared transition of `count` steps, given that of one step of `dt`."""
+        return self.transition(count * dt, shared=True)
+
     def change_transposed(self, transition: Any, v: Vector) -> Vector:
         """$(A - I)^T v$."""
         return jax.linear_transpose(lambda x: self.change(transition, x), v)(v)[0]

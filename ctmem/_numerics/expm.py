@@ -27,18 +27,18 @@ _Matrix = Float[Array, "states states"]
 _Vector = Float[Array, " states"]
 _Scalar = Float[Array, ""]
 _Blocks = Float[Array, "states 2*states"]
-_Entry = tuple[_Blocks, _Blocks]  # [E, K / τ], and its rounding error
+_Entry = tuple[_Blocks, _Blocks | None]  # [E, K / τ], and its rounding error if kept
 
-# Squaring starts from a norm this small, so that the series' rounding is small too.
-_FIRST_NORM = 2.0**-3
-# A table starts from a longer step, since a row pays less for terms than for levels.
-_SKIPPED_LEVELS = 2
 _GROUPS, _GROUP_SIZE = 6, 8
 _LEVELS = _GROUPS * _GROUP_SIZE
 
 
-def exp_matrices(matrix: _Matrix, dt: _Scalar) -> tuple[_Matrix, _Matrix]:
-    """E(dt) and K(dt)."""
+def exp_matrices(matrix: _Matrix, dt: _Scalar, compensated: bool) -> tuple[_Matrix, _Matrix]:
+    """E(dt) and K(dt).
+
+    Each doubling doubles the error in a mode that does not decay. If `compensated`, E and
+    K are held as sums of two floats on the way.
+    """
     shortest = _shortest_step(matrix)
     within = jnp.minimum(dt, _reach(shortest))
     # Each step of a batch takes its own number of halvings, but the batch loops as one.
@@ -50,7 +50,8 @@ def exp_matrices(matrix: _Matrix, dt: _Scalar) -> tuple[_Matrix, _Matrix]:
         doubled = _double(*entry)
         return jax.tree.map(lambda a, b: jnp.where(level < own, a, b), doubled, entry), None
 
-    first = _first_entry(*two_matmul(matrix * shortest, step / shortest * identity))
+    scaled, error = two_matmul(matrix * shortest, step / shortest * identity)
+    first = _first_entry(scaled, error) if compensated else _first_entry(matrix * step, None)
     (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS), own)
     change, integral = jnp.split(blocks, 2, axis=1)
     beyond = _beyond_reach(dt, shortest, change)
@@ -65,19 +66,16 @@ class ExpTable(eqx.Module):
     changes: Float[Array, "levels states states"]
     integrals: Float[Array, "levels states states"]  # in units of τ
 
-    def __init__(self, matrix: _Matrix, longest: _Scalar):
-        self.shortest = 2**_SKIPPED_LEVELS * _shortest_step(matrix)
+    def __init__(self, matrix: _Matrix, longest: _Scalar, compensated: bool):
+        self.shortest = _shortest_step(matrix)
         self.powers = _powers(matrix * self.shortest)
 
         def double(entry: _Entry, _: None) -> tuple[_Entry, Any]:
             return _double(*entry), entry[0]
 
-        first = _first_entry(self.powers[1] / 2**_SKIPPED_LEVELS, jnp.zeros_like(matrix))
-        first = lax.fori_loop(0, _SKIPPED_LEVELS, lambda _, entry: _double(*entry), first)
-        levels = _digits(longest / self.shortest)
-        _, blocks = _scan_levels(double, first, None, levels)
-        self.changes, integrals = jnp.split(blocks, 2, axis=2)
-        self.integrals = integrals / 2**_SKIPPED_LEVELS
+        first = _first_entry(self.powers[1], jnp.zeros_like(matrix) if compensated else None)
+        _, blocks = _scan_levels(double, first, None, _digits(longest / self.shortest))
+        self.changes, self.integrals = jnp.split(blocks, 2, axis=2)
 
     def transposed(self) -> "ExpTable":
         """The table of Jᵀ."""
@@ -115,11 +113,10 @@ class ExpTable(eqx.Module):
             total = jnp.where(digits > 2 * higher, total + gain(total, *entry), total)
             return (total, higher), None
 
-        terms = [
-            v * ((steps - whole) ** k / math.factorial(k))
-            for k in range(1, len(powers) + 1)
-        ]
-        start = matmul(jnp.concatenate(terms), powers.mT.reshape(-1, len(v)))
+        terms = jnp.split(matmul(v, powers.reshape(-1, len(v)).T), len(powers))
+        start = jnp.zeros_like(v)
+        for k in range(len(terms), 0, -1):
+            start = (steps - whole) / k * (terms[k - 1] + start)
         (total, _), _ = _scan_levels(
             add_digit, (start, whole), (self.changes, self.integrals), _digits(whole)
         )
@@ -127,11 +124,11 @@ class ExpTable(eqx.Module):
 
 
 def _shortest_step(matrix: _Matrix) -> _Scalar:
-    """τ is a power of two, so τJ and the digits of a step are exact."""
+    """τ, with ‖τJ‖ <= 1/2. As a power of two, τJ and the digits of a step are exact."""
     scale = power_of_two_above(jnp.maximum(jnp.max(jnp.abs(matrix)), 1e-18))
     unit = lax.stop_gradient(matrix) / scale
     squared_norm = jnp.max(jnp.sum(jnp.abs(matmul(unit.T, unit)), axis=0))  # or more
-    return _FIRST_NORM / (
+    return 0.5 / (
         scale * power_of_two_above(jnp.sqrt(jnp.maximum(squared_norm, 0.25)))
     )
 
@@ -192,19 +189,28 @@ def _powers(scaled: _Matrix) -> Float[Array, "terms states states"]:
     return powers
 
 
-def _first_entry(scaled: _Matrix, error: _Matrix) -> _Entry:
-    """The entry for τ, from τJ and its rounding error."""
+def _first_entry(scaled: _Matrix, error: _Matrix | None) -> _Entry:
+    """The entry for τ, from τJ and its rounding error if that is to be kept."""
+    if error is not None:
+        # From a quarter of the step the series' own rounding is four times smaller.
+        scaled, error = scaled / 4, error / 4
     powers = enumerate(_powers(scaled))
     higher = sum(power / math.factorial(k + 1) for k, power in powers if k)
-    error += (matmul(scaled, error) + matmul(error, scaled)) / 2
     leading = jnp.hstack([scaled, jnp.eye(len(scaled), dtype=scaled.dtype)])
-    return two_sum(leading, jnp.hstack([matmul(scaled, higher) + error, higher]))
+    rest = jnp.hstack([matmul(scaled, higher), higher])
+    if error is None:
+        return leading + rest, None
+    error += (matmul(scaled, error) + matmul(error, scaled)) / 2
+    entry = two_sum(leading, rest + jnp.hstack([error, 0 * error]))
+    entry = lax.fori_loop(0, 2, lambda _, entry: _double(*entry), entry)
+    units = np.repeat([[1, 0.25]], len(scaled), axis=1).astype(scaled.dtype)
+    return entry[0] * units, entry[1] * units
 
 
-def _double(blocks: _Blocks, error: _Blocks) -> _Entry:
-    # Each doubling doubles the error in a mode that does not decay, so an entry is held
-    # as the sum of two floats.
+def _double(blocks: _Blocks, error: _Blocks | None) -> _Entry:
     size, fixed = len(blocks), lax.stop_gradient(blocks)
+    if error is None:
+        return 2 * blocks + matmul(blocks[:, :size], blocks), None
     doubled, rounding = two_matmul(blocks[:, :size], blocks, plus=2 * blocks)
     rounding += 2 * error + matmul(fixed[:, :size], error) + matmul(error[:, :size], fixed)
     return two_sum(doubled, rounding)
