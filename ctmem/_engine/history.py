@@ -6,13 +6,14 @@ channels share their modes, so a group of rows is one triangular matrix times it
 and two thin products to and from the modes.
 """
 
+import math
 from collections.abc import Callable
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._generators.bank import DecayFlow, ModeBank
 from .._numerics.rounding import matmul
@@ -23,6 +24,10 @@ from .rows import Rows, quarantine
 from .state import LinearState
 
 Channels = Float[Array, "time channels"]
+# Differences of the inputs, the last input, and whether there is one.
+_Differences = tuple[
+    Float[Array, "... channels"], Float[Array, " channels"], Bool[Array, ""]
+]
 
 
 class HistoryState(eqx.Module):
@@ -41,105 +46,120 @@ class HistoryState(eqx.Module):
     started: Bool[Array, "*batch"]
 
 
-class _Group(eqx.Module):
-    """The matrices of one group of rows."""
-
-    within: Float[Array, "size size"]
-    to_modes: Float[Array, "modes size"]
-    from_modes: Float[Array, "size modes"]
-
-    def __init__(self, rates: Array, shares: Array, elapsed: Array, segment: Array):
-        size = len(elapsed)
-        below = jnp.tri(size, dtype=elapsed.dtype)
-        # Each lag is its own sum: differences of a running time would lose short steps
-        # after a long one. NaN must stay in its own row, which the caller spoils.
-        lags = matmul(below, below * jnp.nan_to_num(elapsed)[:, None])
-        reaches = (below > 0) & (segment[:, None] == segment[None])
-
-        decays = jnp.exp(-jnp.tensordot(rates, lags, 0))
-        within = matmul(shares, decays.reshape(len(rates), -1)).reshape(size, size)
-        self.within = jnp.where(reaches, within, 0)
-        self.to_modes = jnp.where(reaches[-1:], jnp.exp(-jnp.outer(rates, lags[-1])), 0)
-        self.from_modes = shares[None] * jnp.exp(-jnp.outer(lags[:, 0], rates))
-
-
 def scan_history(
     bank: ModeBank,
-    read: Callable[[Channels, Channels], Outputs] | None,
+    read: Callable[[Channels, Channels], Array] | None,
     rows: Rows,
     state: HistoryState,
     method: Exact,
 ) -> tuple[Outputs, HistoryState]:
     """`read(x, r / a)` for every row, if `read` is given, and the final state."""
     rates, shares = (v.astype(rows.us.dtype) for v in (bank.rates(), bank.shares()))
-    flow = DecayFlow(rates[:, None])
-    is_plain = rows.is_even and rows.mask is None and rows.reset is None
+    channels = rows.us.shape[1]
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
-    target = 32 if is_plain else min(32, max(8, rows.us.shape[1] // 8))
-    size = dividing(len(rows), target)
+    is_regular = rows.is_even and rows.is_unbroken
+    size = dividing(len(rows), 32 if is_regular else min(32, max(8, channels // 8)))
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
-        us = rows.blank(rows.us)
-        jumps, previous, started = _jumps(rows, us, state)
-        jumps, bad = quarantine(jumps)
-        elapsed = rows.elapsed().reshape(-1, size)
-        resets = jnp.zeros(len(rows), bool) if rows.reset is None else rows.reset
-        segment = jnp.cumsum(resets.reshape(-1, size), axis=1)
-        bad = bad.reshape(-1, size) | jnp.isnan(elapsed)
-        spoilt = lax.cummax(jnp.where(bad, segment, -1), axis=1) == segment
+        relative, state = _run_groups(rates, shares, rows, state, size, method.is_parallel)
+        return None if read is None else rows.blank(
+            read(rows.blank(rows.us), relative)
+        ), state
 
-        if rows.is_even and rows.mask is None and rows.reset is None:
-            groups = jax.vmap(_Group, (None, None, 0, 0))(
-                rates, shares, elapsed[:1], segment[:1]
-            )
-        else:
-            groups = jax.vmap(_Group, (None, None, 0, 0))(rates, shares, elapsed, segment)
-        jumps = jumps.reshape(*elapsed.shape, -1)
-        within = jnp.where(spoilt[:, :, None], jnp.nan, groups.within)
-        to_modes = jnp.where(spoilt[:, -1:, None], jnp.nan, groups.to_modes)
-        from_modes = jnp.where(spoilt[:, :, None], jnp.nan, groups.from_modes)
-        drives = matmul(to_modes, jumps)
-        spans = jnp.nan_to_num(elapsed).sum(axis=1)
-        outer = Rows(
-            spans[:, None], spans, None, None if rows.reset is None else segment[:, -1] > 0
-        )
-        transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(spans)
-        es, modes = solve_recurrence(
-            flow, transitions, outer, state.modes, drives, method.is_parallel
-        )
-        final = HistoryState(modes, previous, started)
-        if read is None:
-            return None, final
+    # No array of a chunk is larger than its inputs, so chunks can be longer than usual.
+    groups = method.rows_per_chunk(
+        math.ceil(len(rows) / size), size * channels // 4 + 1, size
+    )
+    return scan_chunks(run, rows, state, size * groups)
 
-        carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
-        if rows.reset is not None:
-            carried = jnp.where(segment[:, :, None] > 0, 0, carried)
-        ys = read(us, (matmul(within, jumps) + carried).reshape(us.shape))
-        return None if ys is None else rows.blank(ys), final
 
-    groups = -(-len(rows) // size)
-    return scan_chunks(
-        run,
-        rows,
-        state,
-        size * method.rows_per_chunk(groups, size * rows.us.shape[1], size),
+def _run_groups(
+    rates: Float[Array, " modes"],
+    shares: Float[Array, " modes"],
+    rows: Rows,
+    state: HistoryState,
+    size: int,
+    parallel: bool,
+) -> tuple[Channels, HistoryState]:
+    elapsed = rows.elapsed().reshape(-1, size)
+    resets = jnp.zeros(len(rows), bool) if rows.reset is None else rows.reset
+    segment = jnp.cumsum(resets.reshape(-1, size), axis=1)
+    is_regular = rows.is_even and rows.is_unbroken
+    distinct = slice(1 if is_regular else None)
+    matrices = jax.vmap(_group_matrices, (None, None, 0, 0))
+    within, to_modes, from_modes = matrices(
+        rates, shares, elapsed[distinct], segment[distinct]
+    )
+
+    if rows.is_unbroken:
+        # Differencing the small matrices, and not the inputs, saves passes over the data.
+        within, to_modes = (-jnp.diff(m, append=0) for m in (within, to_modes))
+        values, previous, started = _rises(rows.us.reshape(*elapsed.shape, -1), state)
+    else:
+        values, previous, started = _jumps(rows, state)
+    values, bad = quarantine(values.reshape(*elapsed.shape, -1))
+    bad |= jnp.isnan(elapsed)
+    spoilt = (lax.cummax(jnp.where(bad, segment, -1), axis=1) == segment)[:, :, None]
+    within, from_modes = (jnp.where(spoilt, jnp.nan, m) for m in (within, from_modes))
+    drives = matmul(jnp.where(spoilt[:, -1:], jnp.nan, to_modes), values)
+
+    flow, spans = DecayFlow(rates[:, None]), jnp.nan_to_num(elapsed).sum(axis=1)
+    transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(spans[distinct])
+    reset = None if rows.reset is None else segment[:, -1] > 0
+    groups = Rows(spans[:, None], spans[0] if is_regular else spans, None, reset)
+    es, modes = solve_recurrence(
+        flow,
+        transitions[0] if is_regular else transitions,
+        groups,
+        state.modes,
+        drives,
+        parallel,
+    )
+    carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
+    if rows.reset is not None:
+        carried = jnp.where(segment[:, :, None] > 0, 0, carried)
+    relative = (matmul(within, values) + carried).reshape(rows.us.shape)
+    return relative, HistoryState(modes, previous, started)
+
+
+def _group_matrices(
+    rates: Float[Array, " modes"],
+    shares: Float[Array, " modes"],
+    elapsed: Float[Array, " size"],
+    segment: Int[Array, " size"],
+) -> tuple[
+    Float[Array, "size size"], Float[Array, "modes size"], Float[Array, "size modes"]
+]:
+    """From a group's jumps to its r / a and to the modes, and from the modes to r / a."""
+    size = len(elapsed)
+    below = jnp.tri(size, dtype=elapsed.dtype)
+    # Each lag is its own sum: differences of a running time would lose short steps after a
+    # long one. NaN must stay in its own row, which the caller spoils.
+    lags = matmul(below, below * jnp.nan_to_num(elapsed)[:, None])
+    reaches = (below > 0) & (segment[:, None] == segment[None])
+    within = matmul(shares, jnp.exp(-jnp.outer(rates, lags.ravel()))).reshape(size, size)
+    return (
+        jnp.where(reaches, within, 0),
+        jnp.where(reaches[-1:], jnp.exp(-jnp.outer(rates, lags[-1])), 0),
+        shares[None] * jnp.exp(-jnp.outer(lags[:, 0], rates)),
     )
 
 
-def _jumps(
-    rows: Rows, us: Channels, state: HistoryState
-) -> tuple[Channels, Float[Array, " channels"], Bool[Array, ""]]:
-    """Each input less the one before, and the last input and whether there is one."""
-    if rows.mask is None and rows.reset is None:
-        first = jnp.where(state.started, state.previous, us[0])
-        return us - shift_down(us, first), us[-1], jnp.array(True)
+def _rises(us: Float[Array, "groups size channels"], state: HistoryState) -> _Differences:
+    """Each input less the one before its group, which is a running sum of jumps."""
+    first = jnp.where(state.started, state.previous, us[0, 0])
+    return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], jnp.array(True)
 
-    index = jnp.arange(1, len(us) + 1)
-    exists = True if rows.mask is None else rows.mask
-    resets = False if rows.reset is None else rows.reset
+
+def _jumps(rows: Rows, state: HistoryState) -> _Differences:
+    """Each input less the last that exists before it, or 0 if there is none."""
+    us = rows.blank(rows.us)
+    exists = jnp.ones(len(us), bool) if rows.mask is None else rows.mask
+    resets = jnp.zeros(len(us), bool) if rows.reset is None else rows.reset
     # The latest row that exists or resets, where 0 stands for the incoming state.
-    latest = lax.cummax(jnp.append(0, jnp.where(exists | resets, index, 0)))
+    index = jnp.where(exists | resets, jnp.arange(1, len(us) + 1), 0)
+    latest = lax.cummax(jnp.append(0, index))
     inputs = jnp.concatenate([state.previous[None], us])[latest]
-    known = jnp.append(state.started, jnp.broadcast_to(exists, len(us)))[latest]
-    follows = known[:-1] & exists & ~jnp.asarray(resets)
+    known = jnp.append(state.started, exists)[latest]
+    follows = known[:-1] & exists & ~resets
     return jnp.where(follows[:, None], us - inputs[:-1], 0), inputs[-1], known[-1]

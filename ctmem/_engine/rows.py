@@ -22,6 +22,10 @@ class Rows(eqx.Module):
     def is_even(self) -> bool:
         return self.dt.ndim == 0
 
+    @property
+    def is_unbroken(self) -> bool:
+        return self.mask is None and self.reset is None
+
     def elapsed(self) -> Float[Array, " time"]:
         """The time that passes on each row."""
         dt = jnp.broadcast_to(self.dt, (len(self),))

@@ -151,7 +151,7 @@ class FractionalMemory(AbstractMemory):
     def _run(
         self, rows: Rows, state: HistoryState | None, method: Exact, key: Key, emit: bool
     ) -> tuple[Outputs, HistoryState]:
-        def read(us: Channels, relative: Channels) -> Outputs:
+        def read(us: Channels, relative: Channels) -> Array:
             past = us - relative
             if self.phasor is not None:
                 real, imaginary = self.phasor[:, None] / self._centre_gain()

@@ -33,7 +33,9 @@ _GROUPS, _GROUP_SIZE = 6, 8
 _LEVELS = _GROUPS * _GROUP_SIZE
 
 
-def exp_matrices(matrix: _Matrix, dt: _Scalar, compensated: bool) -> tuple[_Matrix, _Matrix]:
+def exp_matrices(
+    matrix: _Matrix, dt: _Scalar, compensated: bool
+) -> tuple[_Matrix, _Matrix]:
     """E(dt) and K(dt).
 
     Each doubling doubles the error in a mode that does not decay. If `compensated`, E and
@@ -51,7 +53,9 @@ def exp_matrices(matrix: _Matrix, dt: _Scalar, compensated: bool) -> tuple[_Matr
         return jax.tree.map(lambda a, b: jnp.where(level < own, a, b), doubled, entry), None
 
     scaled, error = two_matmul(matrix * shortest, step / shortest * identity)
-    first = _first_entry(scaled, error) if compensated else _first_entry(matrix * step, None)
+    first = (
+        _first_entry(scaled, error) if compensated else _first_entry(matrix * step, None)
+    )
     (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS), own)
     change, integral = jnp.split(blocks, 2, axis=1)
     beyond = _beyond_reach(dt, shortest, change)
@@ -73,7 +77,9 @@ class ExpTable(eqx.Module):
         def double(entry: _Entry, _: None) -> tuple[_Entry, Any]:
             return _double(*entry), entry[0]
 
-        first = _first_entry(self.powers[1], jnp.zeros_like(matrix) if compensated else None)
+        first = _first_entry(
+            self.powers[1], jnp.zeros_like(matrix) if compensated else None
+        )
         _, blocks = _scan_levels(double, first, None, _digits(longest / self.shortest))
         self.changes, self.integrals = jnp.split(blocks, 2, axis=2)
 
@@ -128,9 +134,7 @@ def _shortest_step(matrix: _Matrix) -> _Scalar:
     scale = power_of_two_above(jnp.maximum(jnp.max(jnp.abs(matrix)), 1e-18))
     unit = lax.stop_gradient(matrix) / scale
     squared_norm = jnp.max(jnp.sum(jnp.abs(matmul(unit.T, unit)), axis=0))  # or more
-    return 0.5 / (
-        scale * power_of_two_above(jnp.sqrt(jnp.maximum(squared_norm, 0.25)))
-    )
+    return 0.5 / (scale * power_of_two_above(jnp.sqrt(jnp.maximum(squared_norm, 0.25))))
 
 
 def _digits(steps: _Scalar) -> Int[Array, ""]:
