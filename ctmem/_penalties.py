@@ -40,7 +40,7 @@ def frequency_cap_penalty(
     """
     _check_cycle("cycle", cycle)
     excess = jax.nn.relu(cycle.frequency_bound() - max_frequency)
-    return weight * excess**2 + evenness * cycle.nonuniformity() ** 2
+    return excess**2 * weight + cycle.nonuniformity() ** 2 * evenness
 
 
 def envelope_penalty(
@@ -74,7 +74,7 @@ def envelope_penalty(
         envelope = lax.stop_gradient(reference.envelope())
     sectors = (np.arange(cycle.state_size) + 1) // 2
     excess = jnp.abs(cycle.eigenvalues().imag) - jnp.pad(envelope, (1, 0))[sectors]
-    return weight * jnp.mean(jax.nn.relu(excess) ** 2)
+    return jnp.mean(jax.nn.relu(excess) ** 2) * weight
 
 
 def damping_penalty(
@@ -85,7 +85,7 @@ def damping_penalty(
 
     A cycle's stationary mode is left out, since no rate moves it.
     """
-    return weight * jnp.sum(jax.nn.relu(_movable_eigenvalues(generator).real + margin) ** 2)
+    return jnp.sum(jax.nn.relu(_movable_eigenvalues(generator).real + margin) ** 2) * weight
 
 
 def spectral_radius_penalty(
@@ -102,7 +102,7 @@ def spectral_radius_penalty(
     stable by construction, only a `radius` below 1 has an effect.
     """
     moduli = jnp.exp(dt * _movable_eigenvalues(generator).real)
-    return weight * jnp.sum(jax.nn.relu(moduli - radius) ** 2)
+    return jnp.sum(jax.nn.relu(moduli - radius) ** 2) * weight
 
 
 def _movable_eigenvalues(generator: Any) -> Complex[Array, " modes"]:

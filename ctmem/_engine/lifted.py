@@ -22,7 +22,6 @@ from .rows import Rows, quarantine
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
-
 # What the elementwise work on one state costs, in multiply-adds of a matrix product.
 _CPU_WORTH, _GPU_WORTH = 32, 1024
 

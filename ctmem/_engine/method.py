@@ -53,7 +53,7 @@ class Exact(eqx.Module):
 
 
 def dividing(length: int, target: int) -> int:
-    """A size near `target` that cuts `length` into equal parts, with the least left over."""
+    """A size near `target` that divides `length`, or else needs the least padding."""
     sizes = range(max(1, target * 2 // 3), target * 3 // 2 + 1)
     if divisors := [size for size in sizes if length % size == 0]:
         return min(divisors, key=lambda size: abs(size - target))

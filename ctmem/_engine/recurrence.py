@@ -65,11 +65,13 @@ class _Recurrence(eqx.Module):
         In reverse it is the transposed recurrence, and must start from zero. A row is
         then reached by the next row's link; the last has none, and may take any.
         """
-        steps = (self.links, self.elapsed)
+        links, elapsed = self.links, self.elapsed
         if reverse:
-            steps = jax.tree.map(lambda array: jnp.roll(array, -1, axis=0), steps)
+            links, elapsed = jax.tree.map(
+                lambda a: jnp.roll(a, -1, axis=0), (links, elapsed)
+            )
         schedule = _as_tree if self.parallel else _in_lanes if self.lane > 1 else _in_turn
-        states, last = schedule(self, start, *steps, drives, reverse)
+        states, last = schedule(self, start, links, elapsed, drives, reverse)
         return states.x, last.error + (last.x - states.x[0 if reverse else -1])
 
     def span(self, elapsed: Array, reset: Array | None) -> _Links:
@@ -159,7 +161,8 @@ def _in_turn(
         state = recurrence.advance(link, state, drive, reverse)
         return state, state
 
-    return lax.scan(body, start, (links, drives), reverse=reverse)[::-1]
+    last, states = lax.scan(body, start, (links, drives), reverse=reverse)
+    return states, last
 
 
 def _in_lanes(
@@ -178,12 +181,14 @@ def _in_lanes(
         (links, elapsed, drives),
     )
 
-    def run(start: LinearState, *rows: Any) -> tuple[LinearState, LinearState]:
+    def run(
+        start: LinearState, lane: tuple[_Links, Array, Array]
+    ) -> tuple[LinearState, LinearState]:
         # Rounding cannot add up over one short lane, only from lane to lane.
-        return _in_turn(recurrence, start, *rows, reverse, compensated=False)
+        return _in_turn(recurrence, start, *lane, reverse, compensated=False)
 
     zero = LinearState(jnp.zeros_like(start.x))
-    _, ends = jax.vmap(run, (None, 0, 0, 0))(zero, links, elapsed, drives)
+    _, ends = jax.vmap(run, (None, 0))(zero, (links, elapsed, drives))
 
     def cross(state: LinearState, lane: Any) -> tuple[LinearState, LinearState]:
         elapsed, reset, drive = lane
@@ -194,7 +199,7 @@ def _in_lanes(
         return recurrence.advance(link, state, drive, reverse), state
 
     last, starts = lax.scan(cross, start, (elapsed, links.reset, ends.x), reverse=reverse)
-    states, _ = jax.vmap(run)(starts, links, elapsed, drives)
+    states, _ = jax.vmap(run)(starts, (links, elapsed, drives))
     return jax.tree.map(lambda array: array.reshape(-1, *start.x.shape), states), last
 
 

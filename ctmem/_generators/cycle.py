@@ -247,7 +247,7 @@ class MarkovCycle(AbstractGenerator):
         else:
             values, sectors = ring.fastest_eigenvalues(*balanced, count)
         bound = abs(np.exp(np.log(forward).mean()) - np.exp(np.log(backward).mean()))
-        gaps = bound * _sines(size)[sectors] - np.abs(values.imag)
+        gaps = bound * _sines(size)[sectors] - np.abs(np.imag(values))
         unit = self.time_unit
         return CycleSpectrum(values / unit - self.leak, sectors, gaps / unit)
 

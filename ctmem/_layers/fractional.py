@@ -167,6 +167,9 @@ class _RelativeHistory(AbstractMemory):
 
     layer: FractionalMemory
 
+    def __init__(self, layer: FractionalMemory):
+        self.layer = layer
+
     @property
     def in_size(self) -> int:
         return self.layer.in_size

@@ -10,7 +10,6 @@ binary digit of its length, and a short series for the rest. Nothing is inverted
 diagonalised.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -198,8 +197,9 @@ def _first_entry(scaled: _Matrix, error: _Matrix | None) -> _Entry:
     if error is not None:
         # From a quarter of the step the series' own rounding is four times smaller.
         scaled, error = scaled / 4, error / 4
-    powers = enumerate(_powers(scaled))
-    higher = sum(power / math.factorial(k + 1) for k, power in powers if k)
+    powers = _powers(scaled)[1:]
+    factorials = np.cumprod(np.arange(2.0, len(powers) + 2)).astype(scaled.dtype)
+    higher = jnp.sum(powers / factorials[:, None, None], axis=0)
     leading = jnp.hstack([scaled, jnp.eye(len(scaled), dtype=scaled.dtype)])
     rest = jnp.hstack([matmul(scaled, higher), higher])
     if error is None:

@@ -40,7 +40,7 @@ def fastest_eigenvalues(
     )
     values = np.sort(values)[::-1]
     # A real eigenvalue can equal a root to round-off; the nudge puts it to the right.
-    upper = values.real + nudge + 1j * np.abs(values.imag)
+    upper = np.real(values) + nudge + 1j * np.abs(np.imag(values))
     half_turns = np.angle(upper[:, None] - roots[None]).sum(axis=1) / np.pi
     return values, (np.round(half_turns).astype(int) + 1) // 2
 
