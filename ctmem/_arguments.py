@@ -14,6 +14,11 @@ Timescales = tuple[float | int, float | int]
 DEFAULT_TIMESCALES = (1.0, 1000.0)
 
 
+def _plain(value: Any) -> Any:
+    """A NumPy or JAX scalar as a Python one. Settings are fixed, so none may be traced."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def as_size(name: str, value: Any, minimum: int = 1) -> int:
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_integer or int(value) < minimum:
@@ -24,12 +29,14 @@ def as_size(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def as_fraction(name: str, value: Any) -> float:
+    value = _plain(value)
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"`{name}` must be a number from 0 to 1, got {value!r}.")
     return float(value)
 
 
 def as_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    value = _plain(value)
     is_finite = isinstance(value, numbers.Real) and 0 <= float(value) < math.inf
     if not is_finite or (value == 0 and not or_zero):
         raise ValueError(
@@ -39,6 +46,7 @@ def as_positive(name: str, value: Any, *, or_zero: bool = False) -> float:
 
 
 def check_option(name: str, value: Any, options: Sequence[Any]) -> None:
+    value = _plain(value)
     if not any(type(value) is type(option) and value == option for option in options):
         listed = ", ".join(map(repr, options))
         raise ValueError(f"`{name}` must be one of {listed}, got {value!r}.")

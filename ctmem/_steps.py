@@ -15,8 +15,10 @@ def as_real(name: str, value: Any) -> Array | np.ndarray:
     """An array of real numbers, left on the host if that is where it is."""
     array = value if isinstance(value, jax.Array) else np.asarray(value)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
-        remedy = " `ctmem.intervals` gives steps from time stamps." * (name == "dt")
-        raise ValueError(f"`{name}` must hold real numbers, got {array.dtype}.{remedy}")
+        remedy = "Convert it, with `.to_numpy(float)` if it is a table."
+        if name == "dt":
+            remedy = "`ctmem.intervals` gives steps from time stamps."
+        raise ValueError(f"`{name}` must hold real numbers, got {array.dtype}. {remedy}")
     return array
 
 

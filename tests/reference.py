@@ -9,6 +9,7 @@ import functools
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import mpmath
 import numpy as np
 import scipy.linalg
 import scipy.special
@@ -23,6 +24,17 @@ def discretize(matrix, dt):
     augmented = np.zeros((2 * size, 2 * size))
     augmented[:size] = np.hstack([matrix, np.eye(size)])
     top = scipy.linalg.expm(float(dt) * augmented)[:size]
+    return top[:, :size], top[:, size:]
+
+
+def discretize_exactly(matrix, dt):
+    """A and K from mpmath, where SciPy's own rounding would show."""
+    size = len(matrix)
+    with mpmath.workdps(60):
+        augmented = mpmath.zeros(2 * size)
+        augmented[:size, :size] = mpmath.matrix(np.asarray(matrix, float).tolist())
+        augmented[:size, size:] = mpmath.eye(size)
+        top = np.array(mpmath.expm(augmented * float(dt)).tolist(), float)[:size]
     return top[:, :size], top[:, size:]
 
 

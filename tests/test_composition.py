@@ -87,6 +87,8 @@ def test_a_stack_of_different_memories_with_dropout():
         (lambda: ctmem.Bidirectional(memory(0), None), "`backward`"),
         (lambda: ctmem.Block(jnp.tanh, key=KEY), "`memory`"),
         (lambda: ctmem.Block(memory(0), dropout=1, key=KEY), "`dropout`"),
+        (lambda: ctmem.Stack(3, 2, 4, width=1, key=KEY), "`width`"),
+        (lambda: ctmem.discretize(memory(0), 1.0), "layer.generator"),
         (lambda: ctmem.Stack(3, 2, 4, depth=0, key=KEY), "`depth`"),
         (lambda: ctmem.Stack(3, 2, 4, width=-1, key=KEY), "`width`"),
         (lambda: ctmem.Stack(3, 2, 4, memory=memory(0), key=KEY), "`memory`"),

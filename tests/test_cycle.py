@@ -156,6 +156,23 @@ def test_the_singular_cycle_is_exact_for_any_step(size):
         assert_close(state.x, expected[0] @ v, 1e-5)
 
 
+@pytest.mark.parametrize("slow", [1e-4, 1e-6])
+@pytest.mark.parametrize(
+    "backward", [[0, 0, 0, 0], [0, 1, 0, 1]], ids=["traps", "fast pairs"]
+)
+def test_a_cycle_that_nearly_falls_into_parts(slow, backward):
+    f, b = np.array([1, slow, 1, slow]), np.array(backward) + slow
+    steps = np.array([1, 1e4, 1e6, 1e8])
+    expected = [reference.discretize_exactly(generator_matrix(f, b), dt) for dt in steps]
+    layer = ctmem.LinearMemory(from_rates(f, b), 1, 1, key=KEY)
+    for dt, (A, K) in zip(steps, expected, strict=True):
+        assert_close(ctmem.discretize(layer.generator, dt), (A, K), 1e-5)
+        state = layer.final_state(
+            np.zeros((1, 1)), dt[None], ctmem.LinearState(np.eye(4)[0])
+        )
+        assert_close(state.x, A[:, 0], 1e-5)
+
+
 def test_the_bordered_integral_with_a_leak():
     f, b = random_rates(4, 6)
     v = np.arange(6.0)

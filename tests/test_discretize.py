@@ -11,23 +11,12 @@ from . import reference
 from .helpers import assert_close
 
 
-def exact(matrix, dt):
-    """A and K from mpmath, where SciPy's own rounding would show."""
-    size = len(matrix)
-    with mpmath.workdps(60):
-        augmented = mpmath.zeros(2 * size)
-        augmented[:size, :size] = mpmath.matrix(np.asarray(matrix, float).tolist())
-        augmented[:size, size:] = mpmath.eye(size)
-        top = np.array(mpmath.expm(augmented * float(dt)).tolist(), float)[:size]
-    return top[:, :size], top[:, size:]
-
-
 def assert_exact(generator, steps, tolerance):
     matrix = generator
     if isinstance(generator, ctmem.AbstractGenerator):
         matrix = reference.evaluate(lambda g: g.matrix(), generator)
     for dt, A, K in zip(steps, *ctmem.discretize(generator, steps), strict=True):
-        want_A, want_K = exact(matrix, dt)
+        want_A, want_K = reference.discretize_exactly(matrix, dt)
         assert np.abs(A - want_A).max() <= tolerance * max(1, np.abs(want_A).max())
         assert_close(K, want_K, tolerance)
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._numerics.dtypes import varying_like
 from .rows import Rows
 
 Outputs = Float[Array, "time out_size"] | None
@@ -18,7 +19,7 @@ def scan_chunks(
     run: Callable[[Rows, Any], tuple[Outputs, Any]], rows: Rows, state: Any, size: int
 ) -> tuple[Outputs, Any]:
     """`run(rows, state)`, `size` rows at a time. Only the states between are kept."""
-    length = len(rows)
+    length, state = len(rows), varying_like(state, rows)
     if length == size:
         return run(rows, state)
 
@@ -50,7 +51,7 @@ def scan_chunks(
     first = jax.tree.map(lambda array: array[0], items)
     like, _ = jax.eval_shape(run_chunk, state, *first)
     empty = None if like is None else jnp.zeros((len(inputs), *like.shape), like.dtype)
-    (written, state), ys = lax.scan(body, (empty, state), items)
+    (written, state), ys = lax.scan(body, (varying_like(empty, rows), state), items)
     if ys is None:
         return None, state
     return _with_tangent_of(written, ys).reshape(length + padding, -1)[:length], state

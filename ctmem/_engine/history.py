@@ -148,7 +148,7 @@ def _group_matrices(
 def _rises(us: Float[Array, "groups size channels"], state: HistoryState) -> _Differences:
     """Each input less the one before its group, which is a running sum of jumps."""
     first = jnp.where(state.started, state.previous, us[0, 0])
-    return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], jnp.array(True)
+    return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], state.started | True
 
 
 def _jumps(rows: Rows, state: HistoryState) -> _Differences:

@@ -1,6 +1,6 @@
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float, Real
 
 
 class LinearState(eqx.Module):
@@ -23,7 +23,8 @@ class LinearState(eqx.Module):
     error: Float[Array, "*states"]
 
     def __init__(
-        self, x: Float[Array, "*states"], error: Float[Array, "*states"] | None = None
+        self, x: Real[ArrayLike, "*states"], error: Float[Array, "*states"] | None = None
     ):
-        self.x = x
-        self.error = jnp.zeros_like(x) if error is None else error
+        x = jnp.asarray(x)
+        self.x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+        self.error = jnp.zeros_like(self.x) if error is None else error

@@ -5,7 +5,6 @@ import jax
 import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Complex, Float, Real
 
@@ -18,6 +17,7 @@ from .._arguments import (
     as_timescales,
     check_option,
 )
+from .._numerics.dtypes import to_complex, working_dtype
 from .base import AbstractGenerator
 from .flow import AbstractFlow, AbstractPlainFlow, Scalar, Vector
 from .rates import stability_floor, to_raw
@@ -33,7 +33,7 @@ def fractional_coefficient(order: Real[ArrayLike, "*shape"]) -> Complex[Array, "
     of $\Gamma(p)\,\omega^{-p}$ and a phase of $-90p$ degrees.
     """
     p = jnp.asarray(order) * 1.0
-    return jnp.exp(lax.complex(jax.scipy.special.gammaln(p), (math.pi / 2) * p))
+    return jnp.exp(to_complex(jax.scipy.special.gammaln(p), (math.pi / 2) * p))
 
 
 class ModeBank(AbstractGenerator):
@@ -92,12 +92,12 @@ class ModeBank(AbstractGenerator):
         check_option("learn_rates", learn_rates, (False, True))
         check_option("learn_weights", learn_weights, (False, True))
         self.modes = as_size("state_size", state_size)
-        self.initial_order = as_positive("order", order)
+        self.initial_order = order = as_positive("order", order)
         low = _LOWEST_ORDER if learn_order else 0
         if not low < order < 1 - low:
             raise ValueError(
                 f"`order` must lie strictly between {low} and {1 - low}"
-                f"{' to be learned' * learn_order}, got {order}."
+                f"{' to be learned' if learn_order else ''}, got {order}."
             )
         self.time_unit, longest = as_timescales(timescales)
         self.span = longest / self.time_unit
@@ -152,7 +152,7 @@ class ModeBank(AbstractGenerator):
 
     def eigenvalues(self) -> Complex[Array, " modes"]:
         rates = self.rates()
-        return lax.complex(-rates, jnp.zeros_like(rates))
+        return to_complex(-rates, jnp.zeros_like(rates))
 
     def input_gain(self) -> _Modes:
         return jnp.sqrt(2 * self._rates())
@@ -212,9 +212,9 @@ class ModeBank(AbstractGenerator):
         return stability_floor(1.0, 1 / float(self._initial_rates().min()))
 
     def _constant(self, value: float | np.ndarray) -> Array:
-        """In the dtype of the parameters, which a call may have cast."""
+        """In the parameters' dtype, which a call may have cast, and at least float32."""
         leaves = jax.tree.leaves(self)
-        return jnp.asarray(value, leaves[0].dtype if leaves else self.dtype)
+        return jnp.asarray(value, working_dtype(leaves or np.zeros((), self.dtype)))
 
 
 class DecayFlow(AbstractPlainFlow):

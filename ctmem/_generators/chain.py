@@ -4,7 +4,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Complex, Float
 
@@ -15,6 +14,7 @@ from .._arguments import (
     as_size,
     as_timescales,
 )
+from .._numerics.dtypes import to_complex
 from .base import AbstractGenerator
 from .flow import AbstractFlow, AbstractPlainFlow, Scalar, Vector
 from .rates import in_unit, stability_floor, to_raw
@@ -75,7 +75,7 @@ class RefractoryChain(AbstractGenerator):
 
     def eigenvalues(self) -> Complex[Array, " states"]:
         diagonal = jnp.diag(self.matrix())
-        return lax.complex(diagonal, jnp.zeros_like(diagonal))
+        return to_complex(diagonal, jnp.zeros_like(diagonal))
 
     def input_gain(self) -> Float[Array, " states"]:
         return jnp.pad(jnp.sqrt(2 * self._rates()[1])[None], (0, self.cells - 1))

@@ -6,7 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Complex, Float, Int, Real
 
@@ -20,7 +19,7 @@ from .._arguments import (
 )
 from .._numerics import ring
 from .._numerics.bordered import solve_with_sum
-from .._numerics.dtypes import working_dtype
+from .._numerics.dtypes import cast, to_complex, working_dtype
 from .._numerics.eigen import eigenvalues
 from .._steps import as_real, guard_dt, prepare_dt
 from .base import AbstractGenerator
@@ -172,7 +171,7 @@ class MarkovCycle(AbstractGenerator):
         return jnp.full_like(self.raw_forward, self.gain)
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return DenseFlow(self.matrix(), longest, column_sum=-self.leak)
+        return DenseFlow(self.matrix(), longest, self.leak)
 
     def affinity(self) -> Scalar:
         r"""$\sum_i \log(f_i / b_i)$, the drive round the cycle. It is 0 at equilibrium."""
@@ -203,7 +202,7 @@ class MarkovCycle(AbstractGenerator):
         angle = 2 * np.pi * np.arange(self.state_size) / self.state_size
         versine, sine = np.array([1 - np.cos(angle), np.sin(angle)], forward.dtype)
         decay = (forward + backward) * versine + self.leak
-        return lax.complex(-decay, (forward - backward) * sine)
+        return to_complex(-decay, (forward - backward) * sine)
 
     def nonuniformity(self) -> Scalar:
         r"""The root mean square of $\log(f_i/\bar f)$ and $\log(b_i/\bar b)$."""
@@ -230,7 +229,7 @@ class MarkovCycle(AbstractGenerator):
                 f"`v` must have shape ({self.state_size},) and `dt` must be a scalar, got "
                 f"shapes {v.shape} and {steps.shape}."
             )
-        return _integral(self, v, *prepare_dt(steps, None, dtype, check))
+        return _integral(cast(self, dtype), v, *prepare_dt(steps, None, dtype, check))
 
     def spectrum(self, count: int = 32) -> CycleSpectrum:
         """The measured eigenvalues beside the envelope, in float64. Call it outside `jit`.
@@ -253,8 +252,8 @@ class MarkovCycle(AbstractGenerator):
 
     def _rates(self) -> tuple[_Rates, _Rates]:
         """f and b, per `time_unit`."""
-        forward = jax.nn.softplus(self.raw_forward) + self.floor
-        backward = jax.nn.softplus(self.raw_backward) + self.floor
+        raw = cast((self.raw_forward, self.raw_backward), working_dtype(self))
+        forward, backward = (jax.nn.softplus(values) + self.floor for values in raw)
         if self.max_frequency is None:
             return forward, backward
         # Ω = 2 sqrt(f̄ b̄) sinh|skew|, and a change of skew leaves f̄ b̄ as it is.

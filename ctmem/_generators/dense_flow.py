@@ -11,47 +11,56 @@ from .._numerics.expm import ExpTable, exp_matrices
 from .._numerics.rounding import matmul
 from .flow import AbstractFlow, Scalar, Vector
 
+_Matrix = Float[Array, "_ _"]
+
 
 class DenseFlow(AbstractFlow):
     """The flow of any matrix. A transition is `dt` itself, or two matrices if shared."""
 
-    matrix: Float[Array, "states states"]
+    matrix: _Matrix
     table: ExpTable
-    is_reflected: bool = eqx.field(static=True)
+    conserving: bool = eqx.field(static=True)
 
-    def __init__(
-        self,
-        matrix: Float[Array, "states states"],
-        longest: Scalar,
-        column_sum: float | None = None,
-    ):
-        """`column_sum` says what every column would sum to, but for rounding.
+    def __init__(self, matrix: _Matrix, longest: Scalar, leak: float | None = None):
+        """A `leak` says that the matrix is a Markov generator less that multiple of I.
 
-        A long step, or many short ones, would make mass of that rounding. So the flow then
-        works in a basis whose first vector measures the mass, where the first row of the
-        matrix can be set exactly. Every other mode must decay.
+        A long step, or many short ones, would make mass of the rounding in its column
+        sums. So the leak gets a state of its own, which makes them 0, and vectors are
+        packed in a basis whose first vector measures the mass.
         """
-        self.is_reflected = column_sum is not None
-        if column_sum is not None:
-            matrix = jax.vmap(_reflect, 1, 1)(jax.vmap(_reflect)(matrix))
-            first_row = jnp.zeros_like(matrix[:1]).at[0, 0].set(column_sum)
-            matrix = jnp.concatenate([first_row, matrix[1:]])
+        self.conserving = leak is not None
+        if leak is not None:
+            sink = jnp.full_like(matrix[:1], leak)
+            matrix = jnp.pad(jnp.concatenate([matrix, sink]), ((0, 0), (0, 1)))
         self.matrix = matrix
-        self.table = ExpTable(matrix, longest, compensated=not self.is_reflected)
+        table = ExpTable(matrix, longest, self.conserving)
+        if self.conserving:
+            changes, integrals = jax.vmap(_to_mass_basis)(table.changes, table.integrals)
+            powers, _ = jax.vmap(_to_mass_basis)(table.powers, table.powers)
+            powers = powers.at[0].set(jnp.eye(len(matrix) - 1, dtype=matrix.dtype))
+            table = eqx.tree_at(
+                lambda t: (t.powers, t.changes, t.integrals),
+                table,
+                (powers, changes, integrals),
+            )
+        self.table = table
 
     @property
     def is_costly(self) -> bool:
         # Larger products take longer than their dispatch, and lanes would double them.
-        return len(self.matrix) <= 64
+        return self.table.changes.shape[-1] <= 64
 
     def pack(self, x: Vector) -> Vector:
-        return _reflect(x) if self.is_reflected else x
+        return _reflect(x) if self.conserving else x
 
     def unpack(self, x: Vector) -> Vector:
         return self.pack(x)
 
     def transition(self, dt: Scalar, *, shared: bool) -> Any:
-        return exp_matrices(self.matrix, dt, not self.is_reflected) if shared else dt
+        if not shared:
+            return dt
+        matrices = exp_matrices(self.matrix, dt, self.conserving)
+        return _to_mass_basis(*matrices) if self.conserving else matrices
 
     def repeated(self, transition: Any, dt: Scalar, count: int) -> Any:
         if count == 1:
@@ -81,6 +90,17 @@ class DenseFlow(AbstractFlow):
 
 def _compose(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
     return tuple(a + b + matmul(first[0], b) for a, b in zip(first, second, strict=True))
+
+
+def _to_mass_basis(change: _Matrix, integral: _Matrix) -> tuple[_Matrix, _Matrix]:
+    """Drops the leak's state. Mass then changes by exactly what went there."""
+    lost = jnp.mean(change[-1, :-1])
+    change, integral = (
+        jax.vmap(_reflect, 1, 1)(jax.vmap(_reflect)(m[:-1, :-1]))
+        for m in (change, integral)
+    )
+    first_row = jnp.pad(-lost[None, None], ((0, 0), (0, len(change) - 1)))
+    return jnp.concatenate([first_row, change[1:]]), integral
 
 
 def _reflect(x: Vector) -> Vector:

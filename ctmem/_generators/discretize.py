@@ -44,6 +44,11 @@ def discretize(
         ```
     """
     if not isinstance(generator, AbstractGenerator):
+        if isinstance(generator, eqx.Module):
+            raise ValueError(
+                "`generator` must be a matrix or a generator, such as `layer.generator`, "
+                f"got {type(generator).__name__}."
+            )
         generator = DenseGenerator(generator)
     steps, check = prepare_dt(as_real("dt", dt), None, working_dtype(generator), check)
     return _discretize(generator, steps, check)

@@ -19,6 +19,7 @@ from .._arguments import (
     as_timescales,
     check_option,
 )
+from .._numerics.dtypes import to_complex
 from .._numerics.oscillation import damped_oscillation
 from .base import AbstractGenerator
 from .flow import AbstractFlow, Scalar, Vector
@@ -152,7 +153,7 @@ class ModePairs(AbstractGenerator):
 
     def eigenvalues(self) -> Complex[Array, " states"]:
         decay, frequency = (rate / self.time_unit for rate in self._rates())
-        upper = lax.complex(-decay, frequency)
+        upper = to_complex(-decay, frequency)
         return jnp.stack([upper, upper.conj()], axis=1).ravel()
 
     def input_gain(self) -> Float[Array, " states"]:

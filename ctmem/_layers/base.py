@@ -172,7 +172,10 @@ def enter(
     method = Exact() if method is None else method
     if not isinstance(method, Exact):
         raise ValueError(f"`method` must be a `ctmem.Exact`, got {method!r}.")
-    dt, check = prepare_dt(dt, mask, working_dtype(layer, us, state), check)
+    dtype = working_dtype(layer, us, state)
+    if us.dtype.kind in "iu":
+        us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32
+    dt, check = prepare_dt(dt, mask, dtype, check)
     return _run(layer, us, dt, state, mask, reset, method, check, key, emit)
 
 

@@ -48,8 +48,14 @@ class Block(AbstractMemory):
         """
         if not isinstance(memory, AbstractLayer):
             raise ValueError(f"`memory` must be a memory, got {type(memory).__name__}.")
-        if as_fraction("dropout", dropout) == 1:
+        dropout = as_fraction("dropout", dropout)
+        if dropout == 1:
             raise ValueError("`dropout` must be below 1, got 1.")
+        if memory.in_size == 1:
+            raise ValueError(
+                "A block needs a `width`, its memory's `in_size`, of at least 2, since the "
+                "norm of one channel is a constant. A `Stack` widens its input first."
+            )
         dtype = working_dtype(memory)
         self.norm = eqx.nn.LayerNorm(memory.in_size, dtype=dtype)
         self.memory = memory

@@ -135,7 +135,7 @@ class FractionalMemory(AbstractMemory):
         relative = self.relative_history(us, dt, **options)
         inputs, mask = jnp.asarray(us), options.get("mask")
         if mask is not None:
-            inputs = jnp.where(mask[:, None], inputs, 0)
+            inputs = jnp.where(jnp.asarray(mask)[:, None], inputs, 0)
         past = inputs - relative / self.generator.total()
         return inputs, self._quadrature(inputs, past)
 
@@ -155,7 +155,7 @@ class FractionalMemory(AbstractMemory):
             past = us - relative
             if self.phasor is not None:
                 real, imaginary = self.phasor[:, None] / self._centre_gain()
-                past = real * us + imaginary * self._quadrature(us, past)
+                past = (real * us + imaginary * self._quadrature(us, past)).astype(us.dtype)
             return past @ self.readout.T + feed_through(self.feedthrough, us, self.out_size)
 
         state = self.init_state() if state is None else state

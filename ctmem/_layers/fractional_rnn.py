@@ -68,9 +68,9 @@ class FractionalRNN(AbstractMemory):
         check_option("gated", gated, (False, True))
         self.in_size = as_size("in_size", in_size)
         self.out_size = as_size("out_size", out_size)
-        self.gated = gated
+        self.gated = bool(gated)
         memory_key, recurrent_key = jr.split(key)
-        sums = (1 + gated) * self.out_size
+        sums = (1 + self.gated) * self.out_size
         options.setdefault("feedthrough", "dense")
         self.memory = FractionalMemory(in_size, sums, state_size, key=memory_key, **options)
         dtype = self.memory.readout.dtype

@@ -88,7 +88,7 @@ class Stack(AbstractMemory):
         options = {} if timescales is None else {"timescales": timescales}
 
         def block(make: _Constructor, key: PRNGKeyArray) -> Block:
-            block_key, *memory_keys = jr.split(key, 2 + bidirectional)
+            block_key, *memory_keys = jr.split(key, 3 if bidirectional else 2)
             memories = [
                 make(width, width, state_size, **options, dtype=dtype, key=memory_key)
                 for memory_key in memory_keys

@@ -2,8 +2,10 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PyTree
+from jax import lax
+from jaxtyping import Array, Complex, Float, PyTree
 
 
 def working_dtype(*trees: Any) -> np.dtype:
@@ -21,3 +23,20 @@ def cast(tree: PyTree, dtype: np.dtype) -> PyTree:
         return leaf.astype(dtype) if is_real else leaf
 
     return jax.tree.map(cast_leaf, tree)
+
+
+def to_complex(
+    real: Float[Array, "*shape"], imaginary: Float[Array, "*shape"]
+) -> Complex[Array, "*shape"]:
+    return lax.complex(*cast((real, imaginary), working_dtype(real, imaginary)))
+
+
+def varying_like(tree: PyTree, data: PyTree) -> PyTree:
+    """The same values, typed as differing between devices wherever `data` does.
+
+    Inside `shard_map`, the carry of a loop must start with the type that it ends with.
+    """
+    never = False
+    for leaf in jax.tree.leaves(data):
+        never = never & (lax.stop_gradient(leaf)[(0,) * leaf.ndim] != 0)
+    return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros_like(leaf), leaf), tree)

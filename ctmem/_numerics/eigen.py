@@ -17,5 +17,6 @@ def _eigenvalues_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Arr
     # The derivative is the diagonal of V⁻¹ dJ V, and V is singular at a defective matrix.
     left, singular, right = jnp.linalg.svd(vectors)
     singular = jnp.maximum(singular, jnp.finfo(singular.dtype).eps ** 0.5)
+    singular = singular.astype(values.dtype)
     inverse = matmul(right.conj().T / singular[None], left.conj().T)
     return values, jnp.sum(matmul(inverse, tangents[0].astype(values.dtype)) * vectors.T, 1)

@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .dtypes import varying_like
 from .rounding import matmul, power_of_two_above, two_matmul, two_sum
 
 _Matrix = Float[Array, "states states"]
@@ -32,13 +33,12 @@ _GROUPS, _GROUP_SIZE = 6, 8
 _LEVELS = _GROUPS * _GROUP_SIZE
 
 
-def exp_matrices(
-    matrix: _Matrix, dt: _Scalar, compensated: bool
-) -> tuple[_Matrix, _Matrix]:
+def exp_matrices(matrix: _Matrix, dt: _Scalar, conserving: bool) -> tuple[_Matrix, _Matrix]:
     """E(dt) and K(dt).
 
-    Each doubling doubles the error in a mode that does not decay. If `compensated`, E and
-    K are held as sums of two floats on the way.
+    Each doubling doubles the error in a mode that does not decay. So E and K are held as
+    sums of two floats on the way, unless `conserving` says that the matrix is a Markov
+    generator, where it is enough to keep E's columns summing to 0.
     """
     shortest = _shortest_step(matrix)
     within = jnp.minimum(dt, _reach(shortest))
@@ -52,10 +52,8 @@ def exp_matrices(
         return jax.tree.map(lambda a, b: jnp.where(level < own, a, b), doubled, entry), None
 
     scaled, error = two_matmul(matrix * shortest, step / shortest * identity)
-    first = (
-        _first_entry(scaled, error) if compensated else _first_entry(matrix * step, None)
-    )
-    (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS), own)
+    first = _first_entry(scaled, None if conserving else error)
+    (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS, dtype=np.int32), own)
     change, integral = jnp.split(blocks, 2, axis=1)
     beyond = _beyond_reach(dt, shortest, change)
     return change + 0 * beyond, step * integral + beyond * (identity + change)
@@ -69,16 +67,14 @@ class ExpTable(eqx.Module):
     changes: Float[Array, "levels states states"]
     integrals: Float[Array, "levels states states"]  # in units of τ
 
-    def __init__(self, matrix: _Matrix, longest: _Scalar, compensated: bool):
+    def __init__(self, matrix: _Matrix, longest: _Scalar, conserving: bool):
         self.shortest = _shortest_step(matrix)
         self.powers = _powers(matrix * self.shortest)
 
         def double(entry: _Entry, _: None) -> tuple[_Entry, Any]:
             return _double(*entry), entry[0]
 
-        first = _first_entry(
-            self.powers[1], jnp.zeros_like(matrix) if compensated else None
-        )
+        first = _first_entry(self.powers[1], None if conserving else jnp.zeros_like(matrix))
         _, blocks = _scan_levels(double, first, None, _digits(longest / self.shortest))
         self.changes, self.integrals = jnp.split(blocks, 2, axis=2)
 
@@ -162,11 +158,13 @@ def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) ->
     """
 
     levels = _largest_in_batch(levels)
+    carry = varying_like(carry, (levels, xs))
 
     def if_needed(run: Callable) -> Callable:
         def guarded(carry: Any, item: Any) -> Any:
             like = jax.eval_shape(run, carry, item)[1]
             zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), like)
+            zeros = varying_like(zeros, carry)
             needed = item[0].ravel()[0] < levels
             return lax.cond(needed, run, lambda carry, _: (carry, zeros), carry, item)
 
@@ -214,7 +212,11 @@ def _first_entry(scaled: _Matrix, error: _Matrix | None) -> _Entry:
 def _double(blocks: _Blocks, error: _Blocks | None) -> _Entry:
     size, fixed = len(blocks), lax.stop_gradient(blocks)
     if error is None:
-        return 2 * blocks + matmul(blocks[:, :size], blocks), None
+        # The diagonal follows from the other entries, which are positive and so accurate.
+        blocks = 2 * blocks + matmul(blocks[:, :size], blocks)
+        diagonal = np.eye(size, 2 * size, dtype=bool)
+        outflow = jnp.sum(jnp.where(diagonal, 0, blocks), axis=0, keepdims=True)
+        return jnp.where(diagonal, -outflow, blocks), None
     doubled, rounding = two_matmul(blocks[:, :size], blocks, plus=2 * blocks)
     rounding += 2 * error + matmul(fixed[:, :size], error) + matmul(error[:, :size], fixed)
     return two_sum(doubled, rounding)
