@@ -56,6 +56,8 @@ def test_a_learned_order_changes_the_kernel():
     p = 0.05 + 0.9 * scipy.special.expit(-1)
     assert_close(moved.order(), p, 1e-6)
     np.testing.assert_allclose(moved.kernel(lags), lags ** (p - 1), rtol=1e-3)
+    integral = np.sum(moved.weights() * -np.expm1(-10 * moved.rates()) / moved.rates())
+    assert_close(integral, 10**p / p, 1e-3)
 
 
 def test_training_finds_the_order_and_leaves_frozen_rates():

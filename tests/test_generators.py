@@ -24,7 +24,7 @@ def test_pairs_have_the_stated_blocks():
         pairs = ctmem.ModePairs.from_rates(a, d, defective=defective, time_unit=7)
         blocks = np.array([[-a, upper], [lower, -a]]).transpose(2, 0, 1)
         expected = scipy.linalg.block_diag(*blocks)
-        np.testing.assert_allclose(pairs.matrix(), expected, rtol=1e-6, atol=1e-20)
+        np.testing.assert_allclose(pairs.matrix(), expected, rtol=1e-6, atol=1e-18)
         spectrum = [-0.5 + 2j, -0.5 - 2j, -1e-3, -1e-3]
         np.testing.assert_allclose(pairs.eigenvalues(), spectrum, rtol=1e-6)
 

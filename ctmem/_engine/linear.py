@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
 
 from .._generators.flow import AbstractFlow
 from .._numerics.rounding import two_sum
@@ -28,7 +27,7 @@ def scan_linear(
         longest = jnp.minimum(longest, 2 * LONGEST_LANE * lifted * elapsed.max())
     flow = system.generator.flow(longest)
     projections = Projections(system, flow)
-    start, state = state.x, jax.tree.map(flow.pack, state)
+    start, state = state, jax.tree.map(flow.pack, state)
 
     outputs = []
     grouped = len(rows) // lifted * lifted if lifted > 1 else 0
@@ -44,16 +43,21 @@ def scan_linear(
 
 
 def _unpack(
-    flow: AbstractFlow, start: Float[Array, " states"], end: LinearState, rows: Rows
+    flow: AbstractFlow, start: LinearState, end: LinearState, rows: Rows
 ) -> LinearState:
     """Only the change is rounded on its way back from the flow's coordinates, so a slow
     mode survives a stream of calls.
     """
     if rows.reset is not None:
-        start = jnp.where(rows.reset.any(), 0, start)
-    change, rest = two_sum(end.x, -flow.pack(start))
-    x, error = two_sum(start, flow.unpack(change))
-    return LinearState(*two_sum(x, error + flow.unpack(rest + end.error)))
+        forgotten = rows.reset.any()
+        start = jax.tree.map(lambda array: jnp.where(forgotten, 0, array), start)
+    change, rest = two_sum(end.x, -flow.pack(start.x))
+    x, error = two_sum(start.x, flow.unpack(change))
+    state = LinearState(*two_sum(x, error + flow.unpack(rest + end.error)))
+    if rows.mask is None:
+        return state
+    moved = rows.mask.any()
+    return jax.tree.map(lambda new, old: jnp.where(moved, new, old), state, start)
 
 
 def _scan_rows(

@@ -183,7 +183,9 @@ class ModeBank(AbstractGenerator):
 
         weights = spacing * jnp.exp(log_weights)
         weights *= jnp.where(index == 0, series(1 - p), 1)
-        weights *= jnp.where(index == self.modes - 1, series(p) ** 2 / series(1 + p), 1)
+        # The last node keeps its tail's w / λ, at the rate to which it was first moved.
+        tail = series(p) * _last_shift(self.initial_order, spacing)
+        weights *= jnp.where(index == self.modes - 1, tail, 1)
         if self.raw_factors is None:
             return weights
         # The offset keeps `shares` defined if every softplus underflows.
@@ -194,7 +196,7 @@ class ModeBank(AbstractGenerator):
         rates, spacing = self._grid()
         p = self.initial_order
         rates[0] *= math.expm1((p - 1) * spacing) / math.expm1((p - 2) * spacing)
-        rates[-1] *= math.expm1(-(1 + p) * spacing) / math.expm1(-p * spacing)
+        rates[-1] *= _last_shift(p, spacing)
         return rates
 
     def _grid(self) -> tuple[Float[np.ndarray, " modes"], float]:
@@ -215,6 +217,10 @@ class ModeBank(AbstractGenerator):
         """In the parameters' dtype, which a call may have cast, and at least float32."""
         leaves = jax.tree.leaves(self)
         return jnp.asarray(value, working_dtype(leaves or np.zeros((), self.dtype)))
+
+
+def _last_shift(order: float, spacing: float) -> float:
+    return math.expm1(-(1 + order) * spacing) / math.expm1(-order * spacing)
 
 
 class DecayFlow(AbstractPlainFlow):
