@@ -23,20 +23,19 @@ from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
 # What the elementwise work on one state costs, in multiply-adds of a matrix product.
-_CPU_WORTH, _GPU_WORTH = 32, 1024
+_STATE_COST = 32
 
 
-def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> int:
+def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
     """How many rows to lift into one, or 1 where that would not pay."""
     if not (rows.is_even and rows.is_unbroken):
         return 1
     out_size, states = system.readout.shape
     # Each row pays c × in × out products for the sum within its group, and saves
     # the elementwise work on its states.
-    worth = _GPU_WORTH if method.is_parallel else _CPU_WORTH
     limit = min(64, math.isqrt(len(rows)))
     if emit:
-        limit = min(limit, worth * states // (rows.us.shape[1] * out_size))
+        limit = min(limit, _STATE_COST * states // (rows.us.shape[1] * out_size))
     if limit < 4:
         return 1
     divisors = [size for size in range(limit, limit // 2, -1) if len(rows) % size == 0]

@@ -19,7 +19,7 @@ def scan_linear(
     system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
 ) -> tuple[Outputs, LinearState]:
     """The outputs, if `emit`, and the final state."""
-    lifted = lifted_size(system, rows, method, emit)
+    lifted = lifted_size(system, rows, emit)
     elapsed = jnp.nan_to_num(lax.stop_gradient(rows.elapsed()))
     # Twice the most, since the same times get added in other orders.
     longest = 2 * elapsed.sum()
