@@ -16,9 +16,14 @@ KINDS = [ctmem.SpectralMemory, ctmem.FractionalRNN, ctmem.CyclicMemory]
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("even", [True, False])
-def test_gradients_inside_shard_map(kind, even):
-    layer, method = kind(3, 2, 4, key=KEY), ctmem.Exact(chunk_size=64)
+@pytest.mark.parametrize(
+    ("even", "parallel"), [(True, False), (False, False), (True, True)]
+)
+def test_gradients_inside_shard_map(kind, even, parallel):
+    layer, method = (
+        kind(3, 2, 4, key=KEY),
+        ctmem.Exact(parallel=parallel, chunk_size=4 if parallel else 64),
+    )
     us, dt, _, _ = (array[None] for array in random_rows(0, 128))
     mesh = jax.sharding.Mesh(np.array(jax.devices()[:1]), "batch")
     batch = jax.P("batch")
@@ -30,7 +35,11 @@ def test_gradients_inside_shard_map(kind, even):
         return jax.jit(jax.grad(lambda layer: jnp.sum(jnp.sin(run(layer, us, dt)))))(layer)
 
     sharded = jax.shard_map(
-        run, mesh=mesh, in_specs=(jax.P(), batch, batch), out_specs=batch
+        run,
+        mesh=mesh,
+        in_specs=(jax.P(), batch, batch),
+        out_specs=batch,
+        check_vma=not parallel,
     )
     assert_close(slope(sharded), slope(run), 1e-5)
 

@@ -12,6 +12,8 @@ from . import reference
 from .helpers import assert_close, assert_equal, random_rows
 
 KEY = jr.key(0)
+IN_TURN = ctmem.Exact(parallel=False)
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="counts the CPU's flops")
 
 
 @pytest.mark.parametrize("boundary", ["held", "impulse", None])
@@ -30,6 +32,7 @@ def test_the_pathways(boundary):
     assert_close(state.x.T, expected, 1e-6)
 
 
+@on_cpu
 def test_a_held_boundary_costs_no_second_projection():
     def flops(boundary):
         layer = ctmem.SpectralMemory(256, 256, 64, boundary=boundary, key=KEY)
@@ -81,6 +84,7 @@ def test_even_steps_at_other_widths(sizes, boundary):
     assert_close(layer.final_state(us, 2**-7).x, state.x, 1e-5)
 
 
+@on_cpu
 def test_the_final_state_skips_most_of_the_work():
     layer = ctmem.SpectralMemory(1, 64, 64, key=KEY)
 
@@ -92,7 +96,7 @@ def test_the_final_state_skips_most_of_the_work():
 
 def test_the_backward_pass_keeps_no_array_of_all_states():
     layer = ctmem.SpectralMemory(2, 2, 64, key=KEY)
-    slope = jax.jit(jax.grad(lambda layer, us, dt: layer(us, dt).sum()))
+    slope = jax.jit(jax.grad(lambda layer, us, dt: layer(us, dt, method=IN_TURN).sum()))
     program = slope.lower(layer, jnp.ones((2**17, 2)), jnp.ones(2**17)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**17 * 64 * 4 / 3
 
