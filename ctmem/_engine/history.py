@@ -57,14 +57,13 @@ def scan_history(
     rates, shares = (v.astype(rows.us.dtype) for v in (bank.rates(), bank.shares()))
     channels = rows.us.shape[1]
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
-    is_regular = rows.is_even and rows.is_unbroken
-    size = dividing(len(rows), 32 if is_regular else min(32, max(8, channels // 8)))
+    size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
         relative, state = _run_groups(rates, shares, rows, state, size, method.is_parallel)
-        return None if read is None else rows.blank(
-            read(rows.blank(rows.us), relative)
-        ), state
+        if read is None:
+            return None, state
+        return rows.blank(read(rows.blank(rows.us), relative)), state
 
     # No array of a chunk is larger than its inputs, so chunks can be longer than usual.
     groups = method.rows_per_chunk(
@@ -84,8 +83,7 @@ def _run_groups(
     elapsed = rows.elapsed().reshape(-1, size)
     resets = jnp.zeros(len(rows), bool) if rows.reset is None else rows.reset
     segment = jnp.cumsum(resets.reshape(-1, size), axis=1)
-    is_regular = rows.is_even and rows.is_unbroken
-    distinct = slice(1 if is_regular else None)
+    distinct = slice(1 if rows.is_regular else None)
     matrices = jax.vmap(_group_matrices, (None, None, 0, 0))
     within, to_modes, from_modes = matrices(
         rates, shares, elapsed[distinct], segment[distinct]
@@ -106,10 +104,10 @@ def _run_groups(
     flow, spans = DecayFlow(rates[:, None]), jnp.nan_to_num(elapsed).sum(axis=1)
     transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(spans[distinct])
     reset = None if rows.reset is None else segment[:, -1] > 0
-    groups = Rows(spans[:, None], spans[0] if is_regular else spans, None, reset)
+    groups = Rows(spans[:, None], spans[0] if rows.is_regular else spans, None, reset)
     es, modes = solve_recurrence(
         flow,
-        transitions[0] if is_regular else transitions,
+        transitions[0] if rows.is_regular else transitions,
         groups,
         state.modes,
         drives,
@@ -148,7 +146,8 @@ def _group_matrices(
 def _rises(us: Float[Array, "groups size channels"], state: HistoryState) -> _Differences:
     """Each input less the one before its group, which is a running sum of jumps."""
     first = jnp.where(state.started, state.previous, us[0, 0])
-    return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], state.started | True
+    started = state.started | True  # not a constant, to keep its type in `shard_map`
+    return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], started
 
 
 def _jumps(rows: Rows, state: HistoryState) -> _Differences:

@@ -28,7 +28,7 @@ _STATE_COST = 32
 
 def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
     """How many rows to lift into one, or 1 where that would not pay."""
-    if not (rows.is_even and rows.is_unbroken):
+    if not rows.is_regular:
         return 1
     out_size, states = system.readout.shape
     # Each row pays c × in × out products for the sum within its group, and saves

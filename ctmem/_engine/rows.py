@@ -26,6 +26,10 @@ class Rows(eqx.Module):
     def is_unbroken(self) -> bool:
         return self.mask is None and self.reset is None
 
+    @property
+    def is_regular(self) -> bool:
+        return self.is_even and self.is_unbroken
+
     def elapsed(self) -> Float[Array, " time"]:
         """The time that passes on each row."""
         dt = jnp.broadcast_to(self.dt, (len(self),))
