@@ -14,27 +14,33 @@ from .rows import Rows
 
 
 def scan_cell(
-    cell: Callable[[Any, Array, Array], tuple[Any, Array]],
+    cell: Callable[[Any, Any], tuple[Any, Array]],
     initial: Any,
     rows: Rows,
     state: Any,
     method: Exact,
+    prepare: Callable[[Rows], Any] = lambda rows: rows.us,
+    read: Callable[[Array, Array], Array] = lambda outputs, us: outputs,
 ) -> tuple[Outputs, Any]:
-    """`state, y = cell(state, u, dt)` on every row. A reset returns to `initial`."""
+    """`state, output = cell(state, item)` on every row. A reset returns to `initial`.
+
+    What needs no state is done for a whole chunk at once: `prepare(rows)` gives the items,
+    and `read(outputs, us)` the results.
+    """
 
     def choose(flag: Array, chosen: Any, other: Any) -> Any:
         return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
 
     def advance(state: Any, row: Any) -> tuple[Any, Array]:
-        u, dt, exists, reset = row
+        item, exists, reset = row
         if reset is not None:
             state = choose(reset, initial, state)
-        new, y = cell(state, u, dt)
-        return new if exists is None else choose(exists, new, state), y
+        new, output = cell(state, item)
+        return new if exists is None else choose(exists, new, state), output
 
     def run(rows: Rows, state: Any) -> tuple[Float[Array, "time out_size"], Any]:
-        items = (rows.blank(rows.us), rows.elapsed(), rows.mask, rows.reset)
-        state, ys = lax.scan(advance, state, items)
-        return rows.blank(ys), state
+        rows = rows.with_inputs(rows.blank(rows.us))
+        state, outputs = lax.scan(advance, state, (prepare(rows), rows.mask, rows.reset))
+        return rows.blank(read(rows.blank(outputs), rows.us)), state
 
     return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), rows.us.shape[1]))

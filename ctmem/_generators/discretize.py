@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,7 @@ from .._numerics.dtypes import cast, working_dtype
 from .._steps import as_real, guard_dt, prepare_dt
 from .base import AbstractGenerator
 from .dense import DenseGenerator
+from .flow import AbstractFlow
 
 _Matrices = Float[Array, "*steps states states"]
 
@@ -60,18 +62,22 @@ def _discretize(
 ) -> tuple[_Matrices, _Matrices]:
     dt = guard_dt(dt, None, check)
     flow = cast(generator, dt.dtype).flow(jnp.nanmax(lax.stop_gradient(dt), initial=0))
-
+    matrices = functools.partial(step_matrices, flow, generator.state_size, shared=True)
+    change, integral = jnp.vectorize(matrices, signature="()->(n,n),(n,n)")(dt)
     identity = jnp.eye(generator.state_size, dtype=dt.dtype)
+    return change + jnp.broadcast_to(identity, change.shape), integral
 
-    def matrices(dt: Float[Array, ""]) -> tuple[Array, Array]:
-        transition = flow.transition(dt, shared=True)
 
-        def columns(unit: Array) -> tuple[Array, Array]:
-            packed = flow.pack(unit)
-            change = flow.change(transition, packed)
-            integral = flow.integral(transition, flow.source(packed))
-            return unit + flow.unpack(change), flow.unpack(integral)
+def step_matrices(
+    flow: AbstractFlow, size: int, dt: Float[Array, ""], *, shared: bool
+) -> tuple[_Matrices, _Matrices]:
+    """A - I and K, dense."""
+    transition = flow.transition(dt, shared=shared)
 
-        return jax.vmap(columns, out_axes=1)(identity)
+    def columns(unit: Array) -> tuple[Array, Array]:
+        packed = flow.pack(unit)
+        change = flow.change(transition, packed)
+        integral = flow.integral(transition, flow.source(packed))
+        return flow.unpack(change), flow.unpack(integral)
 
-    return jnp.vectorize(matrices, signature="()->(n,n),(n,n)")(dt)
+    return jax.vmap(columns, out_axes=1)(jnp.eye(size, dtype=dt.dtype))

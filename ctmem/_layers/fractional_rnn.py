@@ -89,7 +89,7 @@ class FractionalRNN(AbstractMemory):
     def _run(
         self, rows: Rows, state: _State | None, method: Exact, key: Key, emit: bool
     ) -> tuple[Outputs, _State]:
-        def cell(h: Array, drive: Array, dt: Array) -> tuple[Array, Array]:
+        def cell(h: Array, drive: Array) -> tuple[Array, Array]:
             sums = drive + h @ self.recurrent.T + self.bias
             new = jnp.tanh(sums[: self.out_size])
             if self.gated:

@@ -37,6 +37,6 @@ def varying_like(tree: PyTree, data: PyTree) -> PyTree:
     Inside `shard_map`, the carry of a loop must start with the type that it ends with.
     """
     never = False
-    for leaf in jax.tree.leaves(data):
+    for leaf in filter(jnp.size, jax.tree.leaves(data)):
         never = never & (lax.stop_gradient(leaf)[(0,) * leaf.ndim] != 0)
     return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros_like(leaf), leaf), tree)

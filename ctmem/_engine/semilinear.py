@@ -1,0 +1,118 @@
+"""Runs x' = Jx + f(x, u), exactly in J and with f held over each step.
+
+    x ← x + (A - I)x + K f(x, u)
+
+K weights f by the step, so this converges as the step shrinks. If f is bounded, so is the
+state at any step, but for a marginal mode, which grows at most linearly with time.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._generators.base import AbstractGenerator
+from .._generators.discretize import step_matrices
+from .._numerics.kalman import condition
+from .._numerics.rounding import matmul, two_sum
+from .cell import scan_cell
+from .chunks import Outputs
+from .method import Exact
+from .rows import Rows
+from .state import LinearState
+
+_Vector = Float[Array, " states"]
+_Matrix = Float[Array, "states states"]
+Belief = tuple[_Vector, _Matrix]
+
+
+class Semilinear(eqx.Module):
+    """x' = Jx + drive(x, encode(u)), and y = read(x, u), each for one row."""
+
+    generator: AbstractGenerator
+    encode: Callable[[Array], Any]
+    drive: Callable[[_Vector, Any], _Vector]
+    read: Callable[[_Vector, Array], Array]
+
+
+def scan_semilinear(
+    system: Semilinear, rows: Rows, state: LinearState, method: Exact
+) -> tuple[Outputs, LinearState]:
+    """The outputs and the final state."""
+    prepare, change = _steps(system, rows)
+
+    def cell(state: LinearState, item: Any) -> tuple[LinearState, _Vector]:
+        state = LinearState(*two_sum(state.x, change(state.x, item) + state.error))
+        return state, state.x
+
+    initial = LinearState(jnp.zeros_like(state.x))
+    return scan_cell(cell, initial, rows, state, method, prepare, jax.vmap(system.read))
+
+
+def filter_semilinear(
+    system: Semilinear,
+    rows: Rows,
+    prior: Belief,
+    diffusion: Callable[[Array], _Vector],
+    noise: Float[Array, " out_size"],
+) -> tuple[Outputs, Belief]:
+    """An extended Kalman filter over rows of [y, u]: its innovations, and its last belief.
+
+    A step of dt adds the variances `diffusion(dt)`. NaN in y is a value not seen, and NaN
+    in u returns to the `prior`.
+    """
+    size = len(noise)
+    prepare_step, change = _steps(system, rows)
+    # Enough to keep a covariance positive through its own rounding.
+    jitter = 4 * jnp.finfo(rows.us.dtype).eps
+
+    def prepare(rows: Rows) -> Any:
+        ys, us = jnp.split(rows.us, [size], axis=1)
+        known = ~jnp.isnan(us).any(axis=1)
+        us = jnp.nan_to_num(us)
+        return prepare_step(rows.with_inputs(us)), ys, us, known, rows.elapsed()
+
+    def cell(belief: Belief, item: Any) -> tuple[Belief, Array]:
+        (x, covariance), (step, y, u, known, dt) = belief, item
+        x, slope = _with_jacobian(lambda x: x + change(x, step), x)
+        covariance = matmul(matmul(slope, covariance), slope.T)
+        covariance += jnp.diag(diffusion(dt) + jitter * jnp.diag(covariance))
+        expected, readout = _with_jacobian(lambda x: system.read(x, u), x)
+        shift, covariance, _ = condition(covariance, readout, noise, y - expected)
+        new = jax.tree.map(
+            lambda a, b: jnp.where(known, a, b), (x + shift, covariance), prior
+        )
+        return new, y - expected
+
+    return scan_cell(cell, prior, rows, prior, Exact(chunk_size=4096), prepare)
+
+
+def _steps(system: Semilinear, rows: Rows) -> tuple[Callable, Callable]:
+    """What gives a chunk's items, and what gives the change of x over an item."""
+    size = system.generator.state_size
+    flow = system.generator.flow(jnp.nan_to_num(lax.stop_gradient(rows.elapsed())).max())
+
+    def matrices(dt: Array) -> Float[Array, "2*states states"]:
+        return jnp.hstack(step_matrices(flow, size, dt, shared=rows.is_even)).T
+
+    shared = matrices(rows.dt) if rows.is_even else None
+
+    def prepare(rows: Rows) -> Any:
+        own = None if rows.is_even else jax.vmap(matrices)(rows.dt)
+        return own, jax.vmap(system.encode)(rows.us)
+
+    def change(x: _Vector, item: Any) -> _Vector:
+        own, encoded = item
+        both = jnp.concatenate([x, system.drive(x, encoded)])
+        return matmul(both, own if shared is None else shared)
+
+    return prepare, change
+
+
+def _with_jacobian(function: Callable[[Array], Array], x: _Vector) -> tuple[Array, Array]:
+    value, linear = jax.linearize(function, x)
+    return value, jax.vmap(linear, out_axes=1)(jnp.eye(len(x), dtype=x.dtype))
