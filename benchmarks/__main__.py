@@ -1,16 +1,14 @@
 import argparse
 
-from . import speed
+from . import plants, speed
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
-    speed.add_arguments(
-        commands.add_parser(
-            "speed", description=speed.__doc__, help="time layers beside their rivals"
-        )
-    )
+    for name, module in (("speed", speed), ("plant", plants)):
+        about = module.__doc__
+        module.add_arguments(commands.add_parser(name, description=about, help=about))
     options = parser.parse_args(arguments)
     options.run(options)
 

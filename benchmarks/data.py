@@ -44,14 +44,17 @@ def battery(folder: pathlib.Path, cycle: str) -> Log:
     """Voltage and current on the logger's own stamps."""
     path = find(folder, f"panasonic_18650pf/*25degC_{cycle}_Pan18650PF.mat")
     record = scipy.io.loadmat(path, squeeze_me=True)["meas"]
-    time, current, voltage = (record[name].item() for name in ("Time", "Current", "Voltage"))
+    time, current, voltage = (
+        record[name].item() for name in ("Time", "Current", "Voltage")
+    )
     return Log(voltage[:, None], current[:, None], np.diff(time, prepend=time[0]))
 
 
 def in_seconds(log: Log) -> Log:
-    """The means over each second that has a row. One that has none lengthens a step."""
-    seconds, owners, counts = np.unique(
-        np.floor(np.cumsum(log.dt) + 1e-9), return_inverse=True, return_counts=True
-    )
-    ys, us = (np.bincount(owners, values[:, 0]) / counts for values in log[:2])
-    return Log(ys[:, None], us[:, None], np.diff(seconds, prepend=seconds[0] - 1))
+    """The means over each second. One with no row has no output, and the next input."""
+    seconds = np.floor(np.cumsum(log.dt) + 1e-9).astype(int)
+    counts = np.bincount(seconds)
+    with np.errstate(invalid="ignore"):
+        ys, us = (np.bincount(seconds, values[:, 0]) / counts for values in log[:2])
+    following = seconds[np.searchsorted(seconds, np.arange(len(counts)))]
+    return Log(ys[:, None], us[following, None], 1.0)

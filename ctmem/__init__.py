@@ -1,9 +1,21 @@
 """Continuous-time memory layers for JAX."""
 
+import importlib as _importlib
+
+from ._analysis import frequency_response as frequency_response
+from ._analysis import impulse_response as impulse_response
+from ._analysis import modes as modes
+from ._analysis import spectral_radius as spectral_radius
+from ._analysis import steady_state as steady_state
+from ._analysis import step_response as step_response
 from ._engine.history import HistoryState as HistoryState
+from ._engine.interpolation import InterpolatedState as InterpolatedState
 from ._engine.method import Exact as Exact
+from ._engine.ode import ODE as ODE
 from ._engine.state import LinearState as LinearState
 from ._engine.system import StateSpace as StateSpace
+from ._files.file import load as load
+from ._files.file import save as save
 from ._generators.bank import ModeBank as ModeBank
 from ._generators.bank import fractional_coefficient as fractional_coefficient
 from ._generators.base import AbstractGenerator as AbstractGenerator
@@ -36,10 +48,19 @@ from ._penalties import frequency_cap_penalty as frequency_cap_penalty
 from ._penalties import spectral_radius_penalty as spectral_radius_penalty
 from ._stability import project_stable as project_stable
 from ._stability import stability_penalty as stability_penalty
+from ._time import Queries as Queries
 from ._time import intervals as intervals
+from ._time import locate as locate
 from ._time import shift_inputs as shift_inputs
 from ._train.loop import DivergenceError as DivergenceError
 from ._train.loop import History as History
 from ._train.loop import minimise as minimise
 from ._train.windows import train as train
 from ._weight_decay import weight_decay_mask as weight_decay_mask
+
+
+def __getattr__(name: str) -> object:
+    # These load Matplotlib and pandas, so they wait until they are asked for.
+    if name in ("plot", "forecast"):
+        return _importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

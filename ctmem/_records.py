@@ -59,7 +59,8 @@ def as_records(ys: Any, us: Any, dt: Any = 1.0) -> list[Record]:
     """From arrays of shape (time, channels) or (time,), or lists of them."""
     all_ys = _as_tables("ys", ys)
     all_us = [np.empty((len(y), 0)) for y in all_ys] if us is None else _as_tables("us", us)
-    all_dt = dt if _is_several(dt) else [dt] * len(all_ys)
+    is_listed = _is_several(dt) or (isinstance(dt, list | tuple) and len(dt) == len(all_ys))
+    all_dt = dt if is_listed else [dt] * len(all_ys)
     for name, values in (("us", all_us), ("dt", all_dt)):
         if len(values) != len(all_ys):
             raise ValueError(

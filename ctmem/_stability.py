@@ -32,7 +32,7 @@ def project_stable(model: PyTree) -> PyTree:
         like = jax.ShapeDtypeStruct(weight.shape, weight.dtype)
         return jax.pure_callback(_clip, like, weight, vmap_method="expand_dims")
 
-    def weights(model: PyTree) -> list[Array]:
+    def weights(model: PyTree) -> list[Any]:
         return [layer.generator.weight for layer in _layers(model, "projection")]
 
     return eqx.tree_at(weights, model, replace_fn=project)

@@ -1,16 +1,17 @@
 """From time stamps and sampled inputs to the rows that layers take."""
 
 import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float64, Real
+from jaxtyping import Array, ArrayLike, Bool, Float64, Int, Real
 
 from ._arguments import as_positive
 from ._steps import as_flags
 
+_Unit = str | float | int | datetime.timedelta | np.timedelta64 | None
 _UNITS = ("W", "D", "h", "m", "s", "ms", "us", "ns")
 
 
@@ -18,7 +19,7 @@ def intervals(
     times: Any,
     previous: Any = None,
     *,
-    unit: str | float | int | datetime.timedelta | np.timedelta64 | None = None,
+    unit: _Unit = None,
     mask: Bool[ArrayLike, " time"] | None = None,
     reset: Bool[ArrayLike, " time"] | None = None,
 ) -> Float64[np.ndarray, " time"]:
@@ -82,6 +83,56 @@ def intervals(
     return steps
 
 
+class Queries(NamedTuple):
+    """Times at which to ask a layer for [outputs][ctmem.AbstractMemory.outputs_at].
+
+    **Attributes:**
+
+    - `rows`: for each, the last row that is not later.
+    - `leads`: the time since that row, in the unit of `dt`.
+    """
+
+    rows: Int[ArrayLike, "*queries"]
+    leads: Real[ArrayLike, "*queries"]
+
+
+def locate(
+    times: Any, at: Any, *, unit: _Unit = None, mask: Bool[ArrayLike, " time"] | None = None
+) -> Queries:
+    """Places query times among the stamps of one series, on the host and without loss.
+
+    **Arguments:**
+
+    - `times`, `unit`, `mask`: as for [`ctmem.intervals`][].
+    - `at`: stamps of the same kind, in any order, and none before the first row.
+
+    !!! example
+
+        ```python
+        times, layer = [0.0, 1.0, 4.0], ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        queries = ctmem.locate(times, at=[0.5, 2.0, 10.0])
+        ys = layer.outputs_at(queries, jnp.ones((3, 3)), ctmem.intervals(times))
+        ```
+    """
+    intervals(times, unit=unit, mask=mask)  # for its checks
+    stamps, wanted = _as_stamps("times", times), np.atleast_1d(_as_stamps("at", at))
+    rows = np.arange(len(stamps)) if mask is None else np.flatnonzero(mask)
+    both = _together(stamps[rows], wanted)
+    if both is None or wanted.ndim != 1 or not np.isfinite(wanted).all():
+        raise ValueError(
+            f"`at` must be a list of stamps of the same kind as `times` ({stamps.dtype}), "
+            f"with none missing, got {wanted.dtype} of shape {wanted.shape}."
+        )
+    stamps, wanted = np.split(both, [len(rows)])
+    places = np.searchsorted(stamps, wanted, side="right") - 1
+    if (places < 0).any():
+        raise ValueError(
+            f"`at` holds {wanted[places < 0][0]}, which is before the first row."
+        )
+    leads = _difference(wanted, stamps[places]) / _ticks_per_unit(both.dtype, unit)
+    return Queries(rows[places], leads)
+
+
 def shift_inputs(
     us: Real[ArrayLike, "time in_size"],
     previous: Real[ArrayLike, " in_size"] | None = None,
@@ -143,14 +194,22 @@ def _to_numpy(stamp: Any) -> Any:
 
 def _as_previous(previous: Any, stamps: np.ndarray) -> np.ndarray:
     first = _as_stamps("previous", previous)
-    kinds = {first.dtype.kind, stamps.dtype.kind}
-    if first.ndim or (len(kinds) > 1 and kinds & set("mM")) or not np.isfinite(first):
+    both = _together(stamps[:1], first.ravel())
+    if first.ndim or both is None or not np.isfinite(first):
         raise ValueError(
             f"`previous` must be one stamp of the same kind as `times` ({stamps.dtype}), "
             f"got {previous!r}."
         )
+    return both[1:]
+
+
+def _together(stamps: np.ndarray, others: np.ndarray) -> np.ndarray | None:
+    """Both in one array, or None if they are of different kinds."""
+    kinds = {stamps.dtype.kind, others.dtype.kind}
+    if len(kinds) > 1 and kinds & set("mM"):
+        return None
     # NumPy would join signed and unsigned integers as floats.
-    return first[None].astype(stamps.dtype) if kinds == set("iu") else first[None]
+    return np.append(stamps, others.astype(stamps.dtype) if kinds == set("iu") else others)
 
 
 def _difference(later: np.ndarray, earlier: np.ndarray) -> np.ndarray:

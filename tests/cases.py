@@ -56,6 +56,22 @@ def _block(*, timescales, key):
     return ctmem.Block(memory, key=key)
 
 
+def with_open_gates(layer):
+    """A DMDc layer whose networks have an effect."""
+
+    def gates(layer):
+        return [net.gate for net in (layer.residual, layer.correction) if net is not None]
+
+    return eqx.tree_at(gates, layer, replace_fn=lambda gate: gate + 0.3)
+
+
+def _dmdc(*, timescales, key, **options):
+    # Within the reach of SciPy's expm, which is the reference.
+    timescales = timescales[0], 30 * timescales[0]
+    layer = ctmem.DMDcMemory(WIDTH, 2, 5, timescales=timescales, key=key, **options)
+    return with_open_gates(layer)
+
+
 def _spectral(out_size=2, **options):
     return functools.partial(ctmem.SpectralMemory, WIDTH, out_size, 8, **options)
 
@@ -80,6 +96,7 @@ CASES = [
         parallel=False,
     ),
     Case("cyclic", functools.partial(ctmem.CyclicMemory, WIDTH, 2, 5)),
+    Case("dmdc", _dmdc, held=False, parallel=False),
     Case("block", _block, held=False),
     Case("stack", functools.partial(ctmem.Stack, WIDTH, 2, 4, width=5), held=False),
 ]

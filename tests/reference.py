@@ -159,3 +159,47 @@ def _(layer: ctmem.FractionalRNN, us, dt):
         h = (1 - share) * h + share * np.tanh(new)
         hs.append(h)
     return np.array(hs)
+
+
+def _perceptron(net, x, u):
+    if net is None:
+        return 0
+    hidden = np.tanh(net.state_weight @ x + net.input_weight @ u)
+    return net.gate * (net.output_weight @ hidden)
+
+
+def dmdc_parts(layer):
+    """J, the rest of the vector field, and the readout, in the state less its centre."""
+    layer, frame = in_float64(layer), layer.frame
+    rates = np.array(frame.rates) / layer.generator.time_unit
+
+    def scaled(u):
+        return np.append((u - frame.input_offset) / frame.input_scale, 1)
+
+    def drive(x, u):
+        return rates * (
+            layer.input_weight @ scaled(u) + _perceptron(layer.residual, x, scaled(u))
+        )
+
+    def read(x, u):
+        y = layer.readout @ x + layer.feedthrough @ scaled(u)
+        y += _perceptron(layer.correction, x, scaled(u))
+        return frame.output_offset + y * frame.output_scale
+
+    return evaluate(_generator_matrix, layer), drive, read
+
+
+def _generator_matrix(layer):
+    return layer.generator.matrix()
+
+
+@loop.register
+def _(layer: ctmem.DMDcMemory, us, dt):
+    J, drive, read = dmdc_parts(layer)
+    step = functools.cache(lambda dt: discretize(J, dt))
+    x, ys = -np.array(layer.frame.centre), []
+    for u, length in zip(us, dt, strict=True):
+        A, K = step(length)
+        x = A @ x + K @ drive(x, u)
+        ys.append(read(x, u))
+    return np.array(ys)

@@ -13,6 +13,10 @@ from .method import Exact
 from .rows import Rows
 
 
+def choose(flag: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
+
+
 def scan_cell(
     cell: Callable[[Any, Any], tuple[Any, Array]],
     initial: Any,
@@ -27,9 +31,6 @@ def scan_cell(
     What needs no state is done for a whole chunk at once: `prepare(rows)` gives the items,
     and `read(outputs, us)` the results.
     """
-
-    def choose(flag: Array, chosen: Any, other: Any) -> Any:
-        return jax.tree.map(lambda a, b: jnp.where(flag, a, b), chosen, other)
 
     def advance(state: Any, row: Any) -> tuple[Any, Array]:
         item, exists, reset = row

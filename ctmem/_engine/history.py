@@ -6,8 +6,10 @@ channels share their modes, so a group of rows is one triangular matrix times it
 and two thin products to and from the modes.
 """
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -18,7 +20,9 @@ from jaxtyping import Array, Bool, Float, Int
 from .._generators.bank import DecayFlow, ModeBank
 from .._numerics.rounding import matmul
 from .chunks import Outputs, scan_chunks
-from .method import Exact, dividing
+from .interpolation import without_pasts
+from .method import dividing
+from .ode import ODE, Interval, Method, scan_ode
 from .recurrence import shift_down, solve_recurrence
 from .rows import Rows, quarantine
 from .state import LinearState
@@ -50,12 +54,21 @@ def scan_history(
     bank: ModeBank,
     read: Callable[[Channels, Channels], Array] | None,
     rows: Rows,
-    state: HistoryState,
-    method: Exact,
-) -> tuple[Outputs, HistoryState]:
+    state: Any,
+    method: Method,
+) -> tuple[Outputs, Any]:
     """`read(x, r / a)` for every row, if `read` is given, and the final state."""
     rates, shares = (v.astype(rows.us.dtype) for v in (bank.rates(), bank.shares()))
     channels = rows.us.shape[1]
+    if isinstance(method, ODE):
+        initial = jax.tree.map(jnp.zeros_like, without_pasts(state))
+        relative, state = scan_ode(
+            functools.partial(_integrate, rates, shares), initial, rows, state, method
+        )
+        assert relative is not None
+        return None if read is None else rows.blank(
+            read(rows.blank(rows.us), relative)
+        ), state
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
     size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 
@@ -70,6 +83,22 @@ def scan_history(
         math.ceil(len(rows) / size), size * channels // 4 + 1, size
     )
     return scan_chunks(run, rows, state, size * groups)
+
+
+def _integrate(
+    rates: Float[Array, " modes"],
+    shares: Float[Array, " modes"],
+    state: HistoryState,
+    u: Float[Array, " channels"],
+    interval: Interval,
+) -> tuple[HistoryState, Float[Array, " channels"]]:
+    """One row by the ODE of u - λq, where u is the input at its end, so that it ends as e."""
+    before = jnp.where(state.started, state.previous, interval.input(jnp.zeros_like(u[0])))
+    start = state.modes.x + state.modes.error + (u - before)[None]
+    es = interval.solve(lambda e, now: rates[:, None] * ((u - now)[None] - e), start)
+    return HistoryState(LinearState(es), u, jnp.ones_like(state.started)), matmul(
+        shares, es
+    )
 
 
 def _run_groups(

@@ -1,6 +1,18 @@
+from collections.abc import Callable
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Signal(eqx.Module):
+    """An input that is known at all times, and each row's stretch of them."""
+
+    evaluate: Callable[[Array], Array]
+    starts: Float[Array, " time"]
+    spans: Float[Array, " time"]
 
 
 class Rows(eqx.Module):
@@ -14,6 +26,7 @@ class Rows(eqx.Module):
     dt: Float[Array, ""] | Float[Array, " time"]
     mask: Bool[Array, " time"] | None
     reset: Bool[Array, " time"] | None
+    signal: Signal | None = None  # of which `us` are samples
 
     def __len__(self) -> int:
         return len(self.us)
@@ -41,6 +54,26 @@ class Rows(eqx.Module):
 
     def with_inputs(self, us: Float[Array, "time size"]) -> "Rows":
         return Rows(us, self.dt, self.mask, self.reset)
+
+    def map(self, function: Callable[[Array], Array]) -> "Rows":
+        """The rows with a function applied to the input at each instant."""
+        us, signal = jax.vmap(function)(self.blank(self.us)), self.signal
+        if signal is not None:
+            evaluate = signal.evaluate
+            signal = Signal(lambda t: function(evaluate(t)), signal.starts, signal.spans)
+        return Rows(us, self.dt, self.mask, self.reset, signal)
+
+    def following(self) -> Int[Array, " time"]:
+        """The next row that exists, or the row itself if a reset or the end comes first."""
+        length = len(self)
+        own = jnp.arange(length)
+        existing = own if self.mask is None else jnp.where(self.mask, own, length)
+        following = jnp.append(lax.cummin(existing, reverse=True)[1:], length)
+        following = jnp.where(following < length, following, own)
+        if self.reset is None:
+            return following
+        segment = jnp.cumsum(self.reset)
+        return jnp.where(segment[following] == segment, following, own)
 
 
 def quarantine(

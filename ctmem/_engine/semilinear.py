@@ -19,11 +19,13 @@ from .._generators.base import AbstractGenerator
 from .._generators.discretize import step_matrices
 from .._numerics.kalman import condition
 from .._numerics.rounding import matmul, two_sum
-from .cell import scan_cell
+from .cell import choose, scan_cell
 from .chunks import Outputs
 from .method import Exact
+from .ode import ODE, Interval, Method, scan_ode
 from .rows import Rows
 from .state import LinearState
+from .system import StateSpace, feed_through
 
 _Vector = Float[Array, " states"]
 _Matrix = Float[Array, "states states"]
@@ -37,20 +39,53 @@ class Semilinear(eqx.Module):
     encode: Callable[[Array], Any]
     drive: Callable[[_Vector, Any], _Vector]
     read: Callable[[_Vector, Array], Array]
+    jump: Callable[[Array], _Vector] | None = None  # added after a step, on the ODE path
 
 
 def scan_semilinear(
-    system: Semilinear, rows: Rows, state: LinearState, method: Exact
-) -> tuple[Outputs, LinearState]:
+    system: Semilinear, rows: Rows, state: Any, method: Method
+) -> tuple[Outputs, Any]:
     """The outputs and the final state."""
+    initial = LinearState(jnp.zeros(system.generator.state_size, rows.us.dtype))
+    if isinstance(method, ODE):
+        return scan_ode(_integrator(system), initial, rows, state, method)
     prepare, change = _steps(system, rows)
 
     def cell(state: LinearState, item: Any) -> tuple[LinearState, _Vector]:
         state = LinearState(*two_sum(state.x, change(state.x, item) + state.error))
         return state, state.x
 
-    initial = LinearState(jnp.zeros_like(state.x))
     return scan_cell(cell, initial, rows, state, method, prepare, jax.vmap(system.read))
+
+
+def _integrator(system: Semilinear) -> Callable:
+    J = system.generator.matrix()
+
+    def field(x: _Vector, u: Array) -> _Vector:
+        return matmul(J.astype(x.dtype), x) + system.drive(x, system.encode(u))
+
+    def advance(
+        state: LinearState, u: Array, interval: Interval
+    ) -> tuple[LinearState, Array]:
+        x = interval.solve(field, state.x + state.error)
+        x = x if system.jump is None else x + system.jump(u)
+        return LinearState(x), system.read(x, u)
+
+    return advance
+
+
+def as_semilinear(system: StateSpace) -> Semilinear:
+    """A linear system, for the ODE path."""
+    held, impulse, readout = system.held, system.impulse, system.readout
+    return Semilinear(
+        system.generator,
+        lambda u: u,
+        lambda x, u: jnp.zeros_like(x) if held is None else held @ u,
+        lambda x, u: (
+            readout @ x + feed_through(system.feedthrough, u[None], len(readout))[0]
+        ),
+        None if impulse is None else lambda u: impulse @ u,
+    )
 
 
 def filter_semilinear(
@@ -83,10 +118,7 @@ def filter_semilinear(
         covariance += jnp.diag(diffusion(dt) + jitter * jnp.diag(covariance))
         expected, readout = _with_jacobian(lambda x: system.read(x, u), x)
         shift, covariance, _ = condition(covariance, readout, noise, y - expected)
-        new = jax.tree.map(
-            lambda a, b: jnp.where(known, a, b), (x + shift, covariance), prior
-        )
-        return new, y - expected
+        return choose(known, (x + shift, covariance), prior), y - expected
 
     return scan_cell(cell, prior, rows, prior, Exact(chunk_size=4096), prepare)
 
@@ -96,7 +128,7 @@ def _steps(system: Semilinear, rows: Rows) -> tuple[Callable, Callable]:
     size = system.generator.state_size
     flow = system.generator.flow(jnp.nan_to_num(lax.stop_gradient(rows.elapsed())).max())
 
-    def matrices(dt: Array) -> Float[Array, "2*states states"]:
+    def matrices(dt: Array) -> Float[Array, "both states"]:
         return jnp.hstack(step_matrices(flow, size, dt, shared=rows.is_even)).T
 
     shared = matrices(rows.dt) if rows.is_even else None

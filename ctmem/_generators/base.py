@@ -1,8 +1,10 @@
 import abc
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import lineax as lx
 from jaxtyping import Array, Complex, Float
 
 from .._numerics.dtypes import working_dtype
@@ -49,6 +51,19 @@ class AbstractGenerator(eqx.Module):
         """The eigenvalues of $J$, per unit of `dt`."""
         return eigenvalues(jnp.asarray(self.matrix(), working_dtype(self)))
 
+    def operator(self) -> lx.AbstractLinearOperator:
+        """$J$ as a lineax operator, for your own solves."""
+        return lx.MatrixLinearOperator(jnp.asarray(self.matrix(), working_dtype(self)))
+
+    def term(self) -> Any:
+        """$x' = Jx + b$ as a `diffrax.ODETerm`, for your own solves.
+
+        The solve's `args` are $b$: None, a vector, a Diffrax path, or a function of `t`.
+        """
+        import diffrax
+
+        return diffrax.ODETerm(_VectorField(self.operator()))
+
     def input_gain(self) -> Float[Array, " states"]:
         """A factor on each row of $B$ that keeps its state of order 1."""
         return jnp.ones(self.state_size, working_dtype(self))
@@ -58,7 +73,18 @@ class AbstractGenerator(eqx.Module):
         return DenseFlow(jnp.asarray(self.matrix(), longest.dtype), longest)
 
 
-def check_square(name: str, matrix: Array | jax.ShapeDtypeStruct) -> None:
+class _VectorField(eqx.Module):
+    operator: lx.AbstractLinearOperator
+
+    def __call__(
+        self, t: Any, x: Float[Array, " states"], drive: Any
+    ) -> Float[Array, " states"]:
+        drive = getattr(drive, "evaluate", drive)
+        drive = drive(t) if callable(drive) else drive
+        return self.operator.mv(x) + (0 if drive is None else drive)
+
+
+def check_square(name: str, matrix: Any) -> None:
     shape = matrix.shape
     if len(shape) != 2 or shape[0] != shape[1] or 0 in shape or matrix.dtype.kind == "c":
         raise ValueError(

@@ -15,10 +15,10 @@ from .delays import complete_runs
 from .dmdc import DMDcFit, dmdc
 from .reduction import least_worthwhile
 from .refine import Refined, refine
-from .system import System, dissipative_basis
+from .system import System, in_dissipative_form
 
 # The largest generator, and the fastest pole, that still behave between the samples.
-_LARGEST_NORM, _FASTEST_RATE = 20.0, 6.0
+_LARGEST_NORM, _FASTEST_RATE = 30.0, 6.0
 _LONGEST_GAP = 16.0  # that is bridged by interpolation
 _LONGEST_WINDOW, _SAMPLE = 2048, 512  # rows
 
@@ -68,7 +68,7 @@ def fit_continuous(
         rows = rows.cut(fit.delays, fit.delays + _SAMPLE)
         mismatch = system.best_start(rows._replace(ys=fit.simulate(rows.us)))[1]
 
-    system = system.in_basis(dissipative_basis(system.J, slowest))
+    system = in_dissipative_form(system, slowest, stable)
     first = next(record for record in records if not np.isnan(record.ys[:_SAMPLE]).all())
     sample = first.cut(0, _SAMPLE)
     return ContinuousFit(system, system.best_start(sample)[0], mismatch, sample)
@@ -77,7 +77,7 @@ def fit_continuous(
 def _to_continuous(fit: DMDcFit, highest: float) -> tuple[System, bool]:
     """The model with the same samples if there is one, and whether it had to change."""
     J, changed = nearest_logarithm(fit.A, _LARGEST_NORM)
-    changed |= bool(np.linalg.eigvals(J).real.max() > max(highest, 1e-12))
+    changed |= bool(np.linalg.eigvals(J).real.max() > 1e3 * abs(highest))
     J = clip_real_parts(J, highest)
     B, D = np.column_stack([fit.B, fit.drift]), np.column_stack([fit.D, fit.offset])
     A, K = np.hsplit(System(J, np.eye(len(J)), fit.C, D).step(np.ones(())), 2)
@@ -92,16 +92,16 @@ def _smaller(rank: int) -> list[int]:
 
 
 def _refine_in_stages(system: System, records: Sequence[Record], highest: float) -> Refined:
-    """Short windows come first, since a wrong frequency is a local minimum over long ones."""
-    length, longest = (
-        16 * len(system.J),
-        min(max(len(r.ys) for r in records), _LONGEST_WINDOW),
-    )
-    while True:
-        result = refine(system, records, length, (-_FASTEST_RATE, highest))
-        if length >= longest:
-            return result
-        system, length = result.system, min(6 * length, longest)
+    """Over long windows a wrong frequency is a local minimum, and short ones lose sight of
+    slow modes. So this is the better of growing them, and of going straight to long ones.
+    """
+    limits, staged = (-_FASTEST_RATE, highest), system
+    length = 16 * len(system.J)
+    longest = min(max(len(record.ys) for record in records), _LONGEST_WINDOW)
+    while length < longest:
+        staged, length = refine(staged, records, length, limits).system, 8 * length
+    results = [refine(start, records, longest, limits) for start in (system, staged)]
+    return min(results, key=lambda result: result.error)
 
 
 def _resample(record: Record) -> list[Record]:

@@ -17,6 +17,7 @@ from .._records import Record
 from .regression import ROUNDING, Matrix, Ridge, triangular_factor
 from .system import System, with_constant
 
+_Limits = tuple[float, float] | None
 _MOST_ROWS = 2**15
 _MOST_ENTRIES = 2**23  # of the Jacobian
 
@@ -56,7 +57,7 @@ def refine(
     system: System,
     records: Sequence[Record],
     length: int,
-    real_parts: tuple[float, float] | None,
+    real_parts: _Limits,
 ) -> Refined:
     """Fits windows of `length` rows, with the poles' real parts kept within `real_parts`.
     If that is None, only B and D move.
@@ -70,25 +71,32 @@ def refine(
     rows = _MOST_ENTRIES // (2 * sum(part.size for part in model) * len(C))
     windows = _cut(records, length, int(np.clip(rows, 4096, _MOST_ROWS)))
 
-    run, damping = _run(model, windows), 1e-6
-    for _ in range(30):
+    model, run = _descend(model, windows, real, None)
+    if real_parts is not None:
+        model, run = _descend(model, windows, real, real_parts)
+    count = int(windows.seen.sum())
+    system = _to_system(model, real, run.states[windows.seen.any(axis=2)])
+    return Refined(system, float(np.sum(run.residuals**2) / count), count)
+
+
+def _descend(
+    model: _Modal, windows: _Windows, real: Bool[np.ndarray, " modes"], real_parts: _Limits
+) -> tuple[_Modal, _Run]:
+    run, damping = _run(model, windows), 1e-10 if real_parts is None else 1e-6
+    for _ in range(1 if real_parts is None else 40):
         cost = np.sum(run.residuals**2)
-        factor = _linearise(model, windows, run, real_parts)
-        norms = np.linalg.norm(factor[:, :-1], axis=0)
-        norms[norms <= ROUNDING * norms.max()] = np.inf
+        factor, norms = _linearise(model, windows, run, real_parts)
         problem = Ridge(factor[:, :-1] / norms, factor[:, -1:])
         while damping < 1e3:
             moved = _move(model, problem.solve(damping)[:, 0] / norms, real, real_parts)
             trial = _run(moved, windows)
             if np.sum(trial.residuals**2) < cost:
-                model, run, damping = moved, trial, damping / 100
+                model, run, damping = moved, trial, max(damping / 30, 1e-16)
                 break
-            damping = max(10 * damping, 1e-12)
+            damping *= 10
         if np.sum(run.residuals**2) >= (1 - 1e-4) * cost or cost < 1e-26 * windows.ys.size:
             break
-    count = int(windows.seen.sum())
-    system = _to_system(model, real, run.states[windows.seen.any(axis=2)])
-    return Refined(system, float(np.sum(run.residuals**2) / count), count)
+    return model, run
 
 
 def _cut(records: Sequence[Record], length: int, most_rows: int) -> _Windows:
@@ -100,7 +108,7 @@ def _cut(records: Sequence[Record], length: int, most_rows: int) -> _Windows:
     size = max(stop - start for _, start, stop in pieces)
     picks = np.unique(np.linspace(0, len(pieces) - 1, max(most_rows // size, 1)).round())
 
-    def padded(array: np.ndarray, value: float) -> np.ndarray:
+    def padded(array: np.ndarray, value: float | int) -> np.ndarray:
         widths = [(0, size - len(array))] + [(0, 0)] * (array.ndim - 1)
         return np.pad(array, widths, constant_values=value)
 
@@ -133,9 +141,9 @@ def _run(model: _Modal, windows: _Windows) -> _Run:
 
 
 def _linearise(
-    model: _Modal, windows: _Windows, run: _Run, real_parts: tuple[float, float] | None
-) -> Matrix:
-    """The triangular factor of [Jacobian, residuals]."""
+    model: _Modal, windows: _Windows, run: _Run, real_parts: _Limits
+) -> tuple[Matrix, Float[np.ndarray, " _"]]:
+    """The triangular factor of [Jacobian, residuals], and a unit for each column."""
     growth, _, slope = _step(model.poles, windows.dt)
     before = np.roll(run.states, 1, axis=1)  # what wraps round meets a step of 0
     drives = windows.dt[..., None] * growth * before + slope * (windows.inputs @ model.B.T)
@@ -147,6 +155,9 @@ def _linearise(
         windows.inputs[:, :, None, None] * own + 0j,
     ]
     jacobian = np.concatenate([_as_columns(s, windows) for s in slopes], axis=2)
+    # From before the projection, so that what the starts can absorb is damped and stays.
+    norms = np.linalg.norm(jacobian, axis=(0, 1))
+    norms[norms <= ROUNDING * norms.max()] = np.inf
     jacobian -= run.free @ (run.free.mT @ jacobian)
     if real_parts is not None:
         # A pole that presses on its limit stays there, or it would spoil the others' step.
@@ -154,7 +165,8 @@ def _linearise(
         push = np.einsum("wvm,wv->m", columns, run.residuals)
         low, high = real_parts
         columns *= np.where(push > 0, model.poles.real < high, model.poles.real > low)
-    return triangular_factor(np.concatenate([jacobian, run.residuals[..., None]], axis=2))
+    both = np.concatenate([jacobian, run.residuals[..., None]], axis=2)
+    return triangular_factor([both.reshape(-1, both.shape[2])]), norms
 
 
 def _as_columns(
@@ -170,7 +182,7 @@ def _move(
     model: _Modal,
     step: Float[np.ndarray, " _"],
     real: Bool[np.ndarray, " modes"],
-    real_parts: tuple[float, float] | None,
+    real_parts: _Limits,
 ) -> _Modal:
     changes = np.split(step.view(complex), np.cumsum([part.size for part in model])[:-1])
     poles, B, C, D = (p + c.reshape(p.shape) for p, c in zip(model, changes, strict=True))

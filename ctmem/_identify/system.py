@@ -1,5 +1,6 @@
 """A fitted continuous-time model, and changes of its coordinates."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
@@ -60,22 +61,39 @@ def with_constant(us: Float[np.ndarray, "*rows _"]) -> Float[np.ndarray, "*rows 
     return np.concatenate([us, np.ones((*us.shape[:-1], 1))], axis=-1)
 
 
-def dissipative_basis(generator: Matrix, slowest: float) -> Matrix:
-    """A basis in which J is block diagonal with J + Jᵀ <= 0, if J is stable.
+def in_dissipative_form(system: System, slowest: float, stable: bool) -> System:
+    """The model in a basis where J is block diagonal, with J + Jᵀ <= 0 if it is stable.
 
-    States of unit covariance get a mean variance of 1 in each block.
+    States of unit covariance get a mean variance of 1 in each block. A chain of
+    integrators has no such basis, and if `stable` is damped just enough to have one.
     """
-    columns = []
-    for basis, block in split_by_speed(generator):
-        identity = np.eye(len(block))
-        shift = max(np.linalg.eigvals(block).real.max() + slowest, 0)
-        energy = scipy.linalg.solve_continuous_lyapunov(
-            (block - shift * identity).T, -identity
+    columns, blocks = [], []
+    for basis, block in split_by_speed(system.J):
+        shift, root = _contracting_basis(block, slowest)
+        columns.append(basis @ root)
+        blocks.append(
+            np.linalg.solve(root, block @ root) - stable * shift * np.eye(len(root))
         )
+    edges = np.cumsum([len(block) for block in blocks])[:-1]
+    inverses = np.split(np.linalg.inv(np.hstack(columns)), edges)
+    sizes = [np.sqrt(np.sum(rows**2) / len(rows)) for rows in inverses]
+    basis = np.hstack([part * size for part, size in zip(columns, sizes, strict=True)])
+    return system.in_basis(basis)._replace(J=scipy.linalg.block_diag(*blocks))
+
+
+def _contracting_basis(block: Matrix, slowest: float) -> tuple[float, Matrix]:
+    """The least shift of the spectrum under which a Lyapunov function is well enough
+    conditioned, and the basis in which that function is the squared norm.
+    """
+    identity, margin = np.eye(len(block)), slowest
+    highest = np.linalg.eigvals(block).real.max()
+    while True:
+        shift = max(float(highest + margin), 0.0)
+        with warnings.catch_warnings(action="ignore"):  # of a shift that is too small
+            energy = scipy.linalg.solve_continuous_lyapunov(
+                block.T - shift * identity, -identity
+            )
         values, vectors = np.linalg.eigh(energy)
-        columns.append(basis @ vectors / np.sqrt(np.maximum(values, 1e-15 * values[-1])))
-    inverse = np.split(
-        np.linalg.inv(np.hstack(columns)), np.cumsum([c.shape[1] for c in columns])[:-1]
-    )
-    sizes = [np.sqrt(np.sum(rows**2) / len(rows)) for rows in inverse]
-    return np.hstack([c * size for c, size in zip(columns, sizes, strict=True)])
+        if values[0] > 1e-9 * values[-1]:
+            return shift, vectors / np.sqrt(values)
+        margin *= 3

@@ -1,23 +1,25 @@
-"""The interface of every layer, and the one way into all of them."""
+"""The interface of every layer."""
 
 import abc
+import functools
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree, Real
 
 from .._arguments import check_option
 from .._engine.chunks import Outputs
-from .._engine.method import Exact
+from .._engine.ode import Method
+from .._engine.queries import scan_queries
 from .._engine.rows import Rows
-from .._numerics.dtypes import cast, working_dtype
-from .._steps import as_flags, as_real, guard_dt, prepare_dt
+from .._time import Queries
+from .entry import enter
 
 Inputs = Real[ArrayLike, "time in_size"]
+Path = eqx.Module  # a `diffrax.AbstractPath`, which is not imported unless it is used
 Steps = Real[ArrayLike, ""] | Real[ArrayLike, " time"]
 Flags = Bool[ArrayLike, " time"] | None
 Key = PRNGKeyArray | None
@@ -31,7 +33,7 @@ class AbstractLayer(eqx.Module):
 
     @abc.abstractmethod
     def _run(
-        self, rows: Rows, state: Any, method: Exact, key: Key, emit: bool
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
         """Runs checked rows from `state`, or from the start if that is None.
 
@@ -52,13 +54,13 @@ class AbstractMemory(AbstractLayer):
 
     def __call__(
         self,
-        us: Inputs,
+        us: Inputs | Path,
         dt: Steps = 1.0,
         state: PyTree = None,
         mask: Flags = None,
         reset: Flags = None,
         *,
-        method: Exact | None = None,
+        method: Method | None = None,
         check: bool = True,
         key: Key = None,
     ) -> Float[Array, "time out_size"]:
@@ -67,13 +69,13 @@ class AbstractMemory(AbstractLayer):
 
     def scan(
         self,
-        us: Inputs,
+        us: Inputs | Path,
         dt: Steps = 1.0,
         state: PyTree = None,
         mask: Flags = None,
         reset: Flags = None,
         *,
-        method: Exact | None = None,
+        method: Method | None = None,
         check: bool = True,
         key: Key = None,
     ) -> tuple[Float[Array, "time out_size"], PyTree]:
@@ -81,7 +83,7 @@ class AbstractMemory(AbstractLayer):
 
         **Arguments:**
 
-        - `us`: the inputs, a row each.
+        - `us`: the inputs, a row each. Under [`ctmem.ODE`][], a Diffrax path will do too.
         - `dt`: the time since the row before, as one number or one for each row. Even
             steps are faster as one number. See [`ctmem.intervals`][].
         - `state`: where the last piece ended. By default `init_state()`.
@@ -89,7 +91,7 @@ class AbstractMemory(AbstractLayer):
             and whatever is in the row's `us` and `dt` is ignored, NaN included.
         - `reset`: True where the state returns to `init_state()` before the row,
             masked or not.
-        - `method`: how to run it. By default [`ctmem.Exact`][]`()`.
+        - `method`: how to run it. [`ctmem.Exact`][]`()`, the default, or [`ctmem.ODE`][].
         - `check`: whether a negative or non-finite `dt` is an error. Inside `jit` that
             takes a callback, which `shard_map` and `jax.export` refuse. Without the
             check, such a step gives NaN.
@@ -104,13 +106,13 @@ class AbstractMemory(AbstractLayer):
 
     def final_state(
         self,
-        us: Inputs,
+        us: Inputs | Path,
         dt: Steps = 1.0,
         state: PyTree = None,
         mask: Flags = None,
         reset: Flags = None,
         *,
-        method: Exact | None = None,
+        method: Method | None = None,
         check: bool = True,
         key: Key = None,
     ) -> PyTree:
@@ -129,6 +131,7 @@ class AbstractMemory(AbstractLayer):
         mask: Bool[ArrayLike, ""] | None = None,
         reset: Bool[ArrayLike, ""] | None = None,
         *,
+        method: Method | None = None,
         check: bool = True,
         key: Key = None,
     ) -> tuple[Float[Array, " out_size"], PyTree]:
@@ -139,98 +142,95 @@ class AbstractMemory(AbstractLayer):
         The row's output, and the state after it.
         """
         state = self._or_initial(state)
-        return enter(self, u, dt, state, mask, reset, None, check, key, single=True)
+        return enter(self, u, dt, state, mask, reset, method, check, key, single=True)
+
+    def outputs_at(
+        self,
+        queries: Queries,
+        us: Inputs | Path,
+        dt: Steps = 1.0,
+        state: PyTree = None,
+        mask: Flags = None,
+        reset: Flags = None,
+        *,
+        causal: bool = False,
+        method: Method | None = None,
+        check: bool = True,
+    ) -> Float[Array, "queries out_size"]:
+        """The outputs at other times than those of the rows. Dropout must be off.
+
+        A query is a partial step from the row before it, with no impulse, and changes no
+        other output. After the last row, or before a reset, the last input is held.
+
+        **Arguments:**
+
+        - `queries`: from [`ctmem.locate`][].
+        - `causal`: by default a query between two rows sees the input of that step, which
+            comes from the later row. If True, the earlier row's input is held instead.
+
+        The others are as for [`scan`][ctmem.AbstractMemory.scan].
+        """
+        check_option("causal", causal, (False, True))
+        if not isinstance(queries, Queries):
+            raise ValueError(
+                "`queries` must come from `ctmem.locate(times, at)`, got "
+                f"{type(queries).__name__}."
+            )
+        asked = _Queried(self, *map(jnp.asarray, queries), causal, check)
+        return enter(
+            asked, us, dt, self._or_initial(state), mask, reset, method, check, None
+        )[0]
 
     def _or_initial(self, state: PyTree) -> PyTree:
         return self.init_state() if state is None else state
 
 
+class _Queried(AbstractLayer):
+    """A memory whose outputs are those at some queries."""
+
+    layer: AbstractMemory
+    indices: Array
+    leads: Array
+    causal: bool
+    check: bool
+
+    @property
+    def in_size(self) -> int:
+        return self.layer.in_size
+
+    @property
+    def out_size(self) -> int:
+        return self.layer.out_size
+
+    def init_state(self) -> PyTree:
+        return self.layer.init_state()
+
+    def _run(
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, None]:
+        def has_impulses(node: Any) -> bool:
+            return hasattr(node, "_between_rows")
+
+        between = jax.tree.map(
+            lambda n: n._between_rows() if has_impulses(n) else n,
+            self.layer,
+            is_leaf=has_impulses,
+        )
+        run, branch = (
+            functools.partial(layer._run, method=method, key=None, emit=True)
+            for layer in (self.layer, between)
+        )
+        valid = (self.indices >= 0) & (self.indices < len(rows)) & (self.leads >= 0)
+        valid &= True if rows.mask is None else rows.mask[self.indices]
+        leads = jnp.where(valid, self.leads.astype(rows.us.dtype), jnp.nan)
+        if self.check:
+            message = "`queries` must be located among these rows, with their `mask`."
+            leads = eqx.error_if(leads, ~valid, message)
+        ys = scan_queries(
+            run, branch, rows, state, self.indices, leads, method, self.causal
+        )
+        return ys, None
+
+
 def split_key(key: Key, count: int) -> list[Key]:
     return [None] * count if key is None else list(jr.split(key, count))
-
-
-def enter(
-    layer: AbstractLayer,
-    us: Any,
-    dt: Any,
-    state: Any,
-    mask: Any,
-    reset: Any,
-    method: Exact | None,
-    check: bool,
-    key: Key,
-    *,
-    emit: bool = True,
-    single: bool = False,
-) -> tuple[Any, Any]:
-    """Checks a user's arguments and runs them. If `single`, they have no time axis."""
-    us, dt = as_real("u" if single else "us", us), as_real("dt", dt)
-    _check_shapes(layer, us.shape, dt.shape, single)
-    mask = as_flags("mask", mask, us.shape[:-1])
-    reset = as_flags("reset", reset, us.shape[:-1])
-    check_option("check", check, (True, False))
-    method = Exact() if method is None else method
-    if not isinstance(method, Exact):
-        raise ValueError(f"`method` must be a `ctmem.Exact`, got {method!r}.")
-    dtype = working_dtype(layer, us, state)
-    if us.dtype.kind in "iu":
-        us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32
-    dt, check = prepare_dt(dt, mask, dtype, check)
-    return _run(layer, us, dt, state, mask, reset, method, check, key, emit)
-
-
-@eqx.filter_jit
-def _run(
-    layer: AbstractLayer,
-    us: Array,
-    dt: Array,
-    state: Any,
-    mask: Array | None,
-    reset: Array | None,
-    method: Exact,
-    check: bool,
-    key: Key,
-    emit: bool,
-) -> tuple[Any, Any]:
-    dtype, dt = dt.dtype, guard_dt(dt, mask, check)
-    layer = cast(layer, dtype)
-    if state is not None:
-        _check_state(layer, state)
-    rows: Any = (us.astype(dtype), dt, mask, reset)
-    if us.ndim == 1:
-        rows = jax.tree.map(lambda array: array[None], rows)
-    ys, state = layer._run(Rows(*rows), cast(state, dtype), method, key, emit)
-    if ys is not None:
-        is_half = jnp.issubdtype(us.dtype, jnp.floating) and us.dtype.itemsize < 4
-        ys = ys.reshape(*us.shape[:-1], -1).astype(us.dtype if is_half else dtype)
-    return ys, state
-
-
-def _check_shapes(
-    layer: AbstractLayer, us: tuple[int, ...], dt: tuple[int, ...], single: bool
-) -> None:
-    if single and us != (layer.in_size,):
-        raise ValueError(
-            f"`u` must have shape (in_size,) = ({layer.in_size},), got {us}. Use `scan` "
-            "for a sequence and `jax.vmap` for a batch."
-        )
-    if not single and (len(us) != 2 or us[0] == 0 or us[1] != layer.in_size):
-        raise ValueError(
-            f"`us` must have shape (time, in_size) = (time, {layer.in_size}) with at "
-            f"least one row, got {us}."
-            + " Use `jax.vmap` for a batch." * (len(us) > 2)
-            + " Use `us[:, None]` for one channel." * (len(us) == 1)
-        )
-    if dt not in ((), us[:-1]):
-        per_row = "" if single else f" or have shape (time,) = {us[:-1]}"
-        raise ValueError(f"`dt` must be a scalar{per_row}, got shape {dt}.")
-
-
-def _check_state(layer: Any, state: Any) -> None:
-    expected = jax.eval_shape(layer.init_state)
-    shapes = [jax.tree.map(np.shape, tree) for tree in (state, expected)]
-    if not eqx.tree_equal(*shapes):
-        raise ValueError(
-            f"`state` must be like this layer's `init_state()`, which is {shapes[1]} "
-            f"by shape, got {shapes[0]}."
-        )

@@ -3,12 +3,11 @@ from typing import Any, Literal
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from .._arguments import check_option
 from .._engine.chunks import Outputs
-from .._engine.method import Exact
+from .._engine.ode import Method
 from .._engine.rows import Rows
 from .base import (
     AbstractLayer,
@@ -16,10 +15,11 @@ from .base import (
     Flags,
     Inputs,
     Key,
+    Path,
     Steps,
-    enter,
     split_key,
 )
+from .entry import enter
 
 
 class Bidirectional(AbstractLayer):
@@ -79,12 +79,12 @@ class Bidirectional(AbstractLayer):
 
     def __call__(
         self,
-        us: Inputs,
+        us: Inputs | Path,
         dt: Steps = 1.0,
         *,
         mask: Flags = None,
         reset: Flags = None,
-        method: Exact | None = None,
+        method: Method | None = None,
         check: bool = True,
         key: Key = None,
     ) -> Float[Array, "time out_size"]:
@@ -92,8 +92,10 @@ class Bidirectional(AbstractLayer):
         return enter(self, us, dt, None, mask, reset, method, check, key)[0]
 
     def _run(
-        self, rows: Rows, state: Any, method: Exact, key: Key, emit: bool
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, None]:
+        if rows.signal is not None:
+            raise ValueError("A bidirectional layer takes `us` as an array, not as a path.")
         keys = split_key(key, 2)
         ahead, _ = self.forward._run(rows, None, method, keys[0], True)
         back, _ = self.backward._run(_reverse(rows), None, method, keys[1], True)
@@ -105,18 +107,11 @@ class Bidirectional(AbstractLayer):
 
 def _reverse(rows: Rows) -> Rows:
     """The same samples with time running the other way."""
-    length = len(rows)
     # A reset lies between two rows, so in reverse it comes before the earlier one.
     reset = None if rows.reset is None else jnp.append(rows.reset[1:], False)
     dt = None
     if not rows.is_even:
-        own = jnp.arange(length)
-        existing = own if rows.mask is None else jnp.where(rows.mask, own, length)
-        following = jnp.append(lax.cummin(existing, reverse=True)[1:], length)
-        following = jnp.where(following < length, following, own)
-        if rows.reset is not None:
-            segment = jnp.cumsum(rows.reset)
-            following = jnp.where(segment[following] == segment, following, own)
-        dt = rows.dt[jnp.where(existing < length, following, own)]
+        dt = rows.dt[rows.following()]
+        dt = dt if rows.mask is None else jnp.where(rows.mask, dt, 0)
     us, dt, mask, reset = jax.tree.map(lambda a: a[::-1], (rows.us, dt, rows.mask, reset))
     return Rows(us, rows.dt if dt is None else dt, mask, reset)

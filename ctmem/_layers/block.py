@@ -6,7 +6,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from .._arguments import as_fraction
 from .._engine.chunks import Outputs
-from .._engine.method import Exact
+from .._engine.ode import Method
 from .._engine.rows import Rows
 from .._numerics.dtypes import working_dtype
 from .base import AbstractLayer, AbstractMemory, Key, split_key
@@ -81,11 +81,11 @@ class Block(AbstractMemory):
         return self.memory.init_state()
 
     def _run(
-        self, rows: Rows, state: Any, method: Exact, key: Key, emit: bool
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
         memory_key, dropout_key = split_key(key, 2)
         us = rows.blank(rows.us)
-        inner = rows.with_inputs(jax.vmap(self.norm)(us))
+        inner = rows.map(self.norm)
         hs, state = self.memory._run(inner, state, method, memory_key, emit)
         if hs is None:
             return None, state

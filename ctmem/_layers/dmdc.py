@@ -21,7 +21,7 @@ from .._arguments import (
 )
 from .._engine.chunks import Outputs
 from .._engine.linear import scan_linear
-from .._engine.method import Exact
+from .._engine.ode import ODE, Method
 from .._engine.rows import Rows
 from .._engine.semilinear import Semilinear, filter_semilinear, scan_semilinear
 from .._engine.state import LinearState
@@ -34,7 +34,8 @@ from .._numerics.dtypes import working_dtype
 from .._numerics.rounding import matmul
 from .._records import Record, Scaling, as_records, scalings, typical_step
 from .._steps import as_real
-from .base import AbstractLayer, AbstractMemory, Flags, Inputs, Key, Steps, enter
+from .base import AbstractLayer, AbstractMemory, Flags, Inputs, Key, Steps
+from .entry import enter
 from .linear import random_weight
 from .perceptron import GatedPerceptron
 
@@ -280,12 +281,12 @@ class DMDcMemory(AbstractMemory):
         )
 
     def _run(
-        self, rows: Rows, state: LinearState | None, method: Exact, key: Key, emit: bool
-    ) -> tuple[Outputs, LinearState]:
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, Any]:
         state = self.init_state() if state is None else state
-        rows = rows.with_inputs(_with_constant(self._in_frame(rows.blank(rows.us))))
+        rows = rows.map(lambda u: jnp.append(self._in_frame(u[None])[0], 1))
         system = self._system()
-        if self.residual is not None:
+        if self.residual is not None or isinstance(method, ODE):
             ys, state = scan_semilinear(system, rows, state, method)
         else:
             identity = jnp.eye(len(state.x), dtype=state.x.dtype)
@@ -360,22 +361,18 @@ class _Observer(AbstractLayer):
         return self.layer.out_size
 
     def _run(
-        self, rows: Rows, state: None, method: Exact, key: Key, emit: bool
+        self, rows: Rows, state: None, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, LinearState]:
         layer = self.layer
         centre, noise = map(layer._fixed, (layer.frame.centre, layer.frame.noise))
         innovations, (x, _) = filter_semilinear(
             layer._system(),
-            rows.with_inputs(_with_constant(rows.us)),
+            rows.with_inputs(jnp.pad(rows.us, ((0, 0), (0, 1)), constant_values=1)),
             (centre, jnp.diag(jnp.ones_like(centre))),
             lambda dt: -self.disturbance * jnp.expm1(-2 * layer._rates() * dt),
             noise,
         )
         return innovations if emit else None, LinearState(x)
-
-
-def _with_constant(us: Float[Array, "time _"]) -> Float[Array, "time _"]:
-    return jnp.pad(us, ((0, 0), (0, 1)), constant_values=1)
 
 
 def _rotations(size: int, slowest: float) -> Float[np.ndarray, "states states"]:

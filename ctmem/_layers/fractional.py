@@ -5,12 +5,12 @@ import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree, Real
 
 from .._arguments import DEFAULT_TIMESCALES, Timescales, as_dtype, as_size, check_option
 from .._engine.chunks import Outputs
 from .._engine.history import Channels, HistoryState, scan_history
-from .._engine.method import Exact
+from .._engine.ode import Method
 from .._engine.rows import Rows
 from .._engine.state import LinearState
 from .._engine.system import feed_through
@@ -111,11 +111,11 @@ class FractionalMemory(AbstractMemory):
         self,
         us: Inputs,
         dt: Steps = 1.0,
-        state: HistoryState | None = None,
+        state: PyTree = None,
         mask: Flags = None,
         reset: Flags = None,
         *,
-        method: Exact | None = None,
+        method: Method | None = None,
         check: bool = True,
     ) -> Float[Array, "time in_size"]:
         """$r$ at each row, with arguments as for [`scan`][ctmem.AbstractMemory.scan]."""
@@ -149,17 +149,19 @@ class FractionalMemory(AbstractMemory):
         return (self._centre_gain() * past - coefficient.real * us) / coefficient.imag
 
     def _run(
-        self, rows: Rows, state: HistoryState | None, method: Exact, key: Key, emit: bool
-    ) -> tuple[Outputs, HistoryState]:
-        def read(us: Channels, relative: Channels) -> Array:
-            past = us - relative
-            if self.phasor is not None:
-                real, imaginary = self.phasor[:, None] / self._centre_gain()
-                past = (real * us + imaginary * self._quadrature(us, past)).astype(us.dtype)
-            return past @ self.readout.T + feed_through(self.feedthrough, us, self.out_size)
-
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, Any]:
         state = self.init_state() if state is None else state
-        return scan_history(self.generator, read if emit else None, rows, state, method)
+        return scan_history(
+            self.generator, self._read if emit else None, rows, state, method
+        )
+
+    def _read(self, us: Channels, relative: Channels) -> Array:
+        past = us - relative
+        if self.phasor is not None:
+            real, imaginary = self.phasor[:, None] / self._centre_gain()
+            past = (real * us + imaginary * self._quadrature(us, past)).astype(us.dtype)
+        return past @ self.readout.T + feed_through(self.feedthrough, us, self.out_size)
 
 
 class _RelativeHistory(AbstractMemory):
@@ -182,8 +184,8 @@ class _RelativeHistory(AbstractMemory):
         return self.layer.init_state()
 
     def _run(
-        self, rows: Rows, state: HistoryState | None, method: Exact, key: Key, emit: bool
-    ) -> tuple[Outputs, HistoryState]:
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, Any]:
         bank = self.layer.generator
         total = bank.total().astype(rows.us.dtype)
         state = self.init_state() if state is None else state

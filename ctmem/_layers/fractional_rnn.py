@@ -10,7 +10,7 @@ from .._arguments import as_size, check_option
 from .._engine.cell import scan_cell
 from .._engine.chunks import Outputs
 from .._engine.history import HistoryState
-from .._engine.method import Exact
+from .._engine.ode import Method, schedule
 from .._engine.rows import Rows
 from .._numerics.dtypes import working_dtype
 from .base import AbstractMemory, Key
@@ -87,8 +87,8 @@ class FractionalRNN(AbstractMemory):
         return self.memory.init_state(), jnp.zeros(self.out_size, working_dtype(self))
 
     def _run(
-        self, rows: Rows, state: _State | None, method: Exact, key: Key, emit: bool
-    ) -> tuple[Outputs, _State]:
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, Any]:
         def cell(h: Array, drive: Array) -> tuple[Array, Array]:
             sums = drive + h @ self.recurrent.T + self.bias
             new = jnp.tanh(sums[: self.out_size])
@@ -100,5 +100,5 @@ class FractionalRNN(AbstractMemory):
         history, h = initial if state is None else state
         drives, history = self.memory._run(rows, history, method, None, True)
         assert drives is not None
-        hs, h = scan_cell(cell, initial[1], rows.with_inputs(drives), h, method)
+        hs, h = scan_cell(cell, initial[1], rows.with_inputs(drives), h, schedule(method))
         return hs if emit else None, (history, h)

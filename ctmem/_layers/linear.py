@@ -1,6 +1,6 @@
 import abc
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
@@ -13,8 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._arguments import as_dtype, as_size, check_option
 from .._engine.chunks import Outputs
 from .._engine.linear import scan_linear
-from .._engine.method import Exact
+from .._engine.ode import ODE, Method
 from .._engine.rows import Rows
+from .._engine.semilinear import as_semilinear, scan_semilinear
 from .._engine.state import LinearState
 from .._engine.system import StateSpace
 from .._generators.base import AbstractGenerator
@@ -34,16 +35,21 @@ class AbstractLinearMemory(AbstractMemory):
     def state_space(self) -> StateSpace:
         """The layer's matrices, with all gains and scales multiplied in."""
 
+    def _between_rows(self) -> AbstractMemory:
+        return _WithoutImpulses(self)
+
     def init_state(self) -> LinearState:
         return LinearState(jnp.zeros(self.generator.state_size, working_dtype(self)))
 
     def _run(
-        self, rows: Rows, state: LinearState | None, method: Exact, key: Key, emit: bool
-    ) -> tuple[Outputs, LinearState]:
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
+    ) -> tuple[Outputs, Any]:
         if self.selector is not None:
             speed = jax.nn.softplus(rows.blank(rows.us) @ self.selector) / math.log(2)
-            rows = Rows(rows.us, rows.elapsed() * speed, rows.mask, rows.reset)
+            rows = Rows(rows.us, rows.elapsed() * speed, rows.mask, rows.reset, rows.signal)
         state = self.init_state() if state is None else state
+        if isinstance(method, ODE):
+            return scan_semilinear(as_semilinear(self.state_space()), rows, state, method)
         return scan_linear(self.state_space(), rows, state, method, emit)
 
 
@@ -122,6 +128,25 @@ class LinearMemory(AbstractLinearMemory):
             self.readout,
             self.feedthrough,
         )
+
+
+class _WithoutImpulses(AbstractLinearMemory):
+    """A layer between its rows, where no event arrives."""
+
+    layer: AbstractLinearMemory
+    generator: AbstractGenerator
+    selector: Float[Array, " in_size"] | None
+    in_size: int = eqx.field(static=True)
+    out_size: int = eqx.field(static=True)
+
+    def __init__(self, layer: AbstractLinearMemory):
+        self.layer, self.generator, self.selector = layer, layer.generator, layer.selector
+        self.in_size, self.out_size = layer.in_size, layer.out_size
+
+    def state_space(self) -> StateSpace:
+        system = self.layer.state_space()
+        held = 0 * system.impulse if system.held is None else system.held  # pyright: ignore[reportOperatorIssue]
+        return StateSpace(system.generator, held, None, system.readout, system.feedthrough)
 
 
 def random_weight(

@@ -9,7 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from .._arguments import Timescales, as_dtype, as_size, check_option
 from .._engine.chunks import Outputs
-from .._engine.method import Exact
+from .._engine.ode import Method
 from .._engine.rows import Rows
 from .base import AbstractMemory, Key, split_key
 from .bidirectional import Bidirectional
@@ -105,17 +105,15 @@ class Stack(AbstractMemory):
         return tuple(block.init_state() for block in self.blocks)
 
     def _run(
-        self, rows: Rows, state: Any, method: Exact, key: Key, emit: bool
+        self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
         depth = len(self.blocks)
         states = [None] * depth if state is None else list(state)
         keys = split_key(key, depth)
-        hs = jax.vmap(self.encoder)(rows.blank(rows.us))
+        hs, rows = None, rows.map(self.encoder)
         for index, block in enumerate(self.blocks):
-            assert hs is not None
             needed = emit or index < depth - 1
-            hs, states[index] = block._run(
-                rows.with_inputs(hs), states[index], method, keys[index], needed
-            )
+            hs, states[index] = block._run(rows, states[index], method, keys[index], needed)
+            rows = rows if hs is None else rows.with_inputs(hs)
         ys = None if hs is None else rows.blank(jax.vmap(self.decoder)(hs))
         return ys, tuple(states)

@@ -27,11 +27,19 @@ def nearest_logarithm(matrix: _Matrix, bound: float) -> tuple[_Matrix, bool]:
 
     An eigenvalue at or below 0 has no real logarithm, and a cluster round 0, as in a pure
     delay, has only enormous ones. So small singular values are raised to a floor, negative
-    eigenvalues are moved to it, and the floor rises until the logarithm is small enough.
+    eigenvalues are made small and positive, and the floor rises until the logarithm is small enough.
+    Modes that can be parted from such a cluster stay as they are.
     """
+    bases, blocks = zip(*split_by_speed(matrix), strict=True)
+    logarithms, changed = zip(*(_mend(block, bound) for block in blocks), strict=True)
+    basis = np.hstack(bases)
+    return basis @ scipy.linalg.block_diag(*logarithms) @ np.linalg.inv(basis), any(changed)
+
+
+def _mend(matrix: _Matrix, bound: float) -> tuple[_Matrix, bool]:
     left, values, right = np.linalg.svd(matrix)
     found = []
-    for floor in (1e-6, 1e-3, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.7):
+    for floor in (0.002, 0.01, 0.03, 0.06, 0.1, 0.2, 0.4, 0.7):
         raised = np.maximum(values, floor)
         if values[-1] < floor and np.linalg.det(left @ right) < 0:
             raised[-1] *= -1  # an exponential has a positive determinant
@@ -39,7 +47,7 @@ def nearest_logarithm(matrix: _Matrix, bound: float) -> tuple[_Matrix, bool]:
         paired = np.diag(triangle, -1) != 0
         single = ~(np.append(paired, False) | np.append(False, paired))
         (negative,) = np.nonzero(single & (np.diag(triangle) <= 0))
-        triangle[negative, negative] = floor
+        triangle[negative, negative] = max(floor, 0.05)
         logarithm = basis @ _logarithm(triangle) @ basis.T
         found.append((np.linalg.norm(logarithm, 2), logarithm))
         if found[-1][0] <= bound:

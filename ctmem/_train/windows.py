@@ -35,6 +35,7 @@ class _Logs(eqx.Module):
     context: int = eqx.field(static=True)
     length: int = eqx.field(static=True)
     is_ragged: bool = eqx.field(static=True)
+    is_whole: bool = eqx.field(static=True)
 
     def __init__(
         self, records: Sequence[Record], scale: np.ndarray, context: int, window: int | None
@@ -43,6 +44,7 @@ class _Logs(eqx.Module):
         most = int(lengths.max()) - context
         self.context, self.length = context, min(window or most, most)
         self.is_ragged = bool(lengths.min() < context + self.length)
+        self.is_whole = self.length == most
         ys, us, dt = (np.concatenate(parts) for parts in zip(*records, strict=True))
         self.ys, self.us, self.scale = (
             jnp.asarray(a, scale.dtype) for a in (ys, us, scale)
@@ -50,14 +52,15 @@ class _Logs(eqx.Module):
         self.dt = jnp.asarray(dt[0] if np.all(dt == dt[0]) else dt, scale.dtype)
         self.edges = jnp.asarray(np.append(0, np.cumsum(lengths)))
 
-    def draw(self, key: PRNGKeyArray) -> _Index:
-        """A window round a random row, so that the ends of a record get their share."""
-        row = jr.randint(key, (), 0, len(self.ys))
-        owner = jnp.searchsorted(self.edges, row, side="right") - 1
-        last = self.edges[owner + 1] - self.context - self.length
-        return jnp.maximum(
-            jnp.minimum(row - self.context - self.length // 2, last), self.edges[owner]
-        )
+    def draw(self, count: int, key: PRNGKeyArray) -> Int[Array, " windows"]:
+        """Windows round random rows, so that the ends of a record get their share."""
+        if self.is_whole and len(self.edges) - 1 <= count:
+            return self.edges[:-1]
+        rows = jr.randint(key, (count,), 0, len(self.ys))
+        owners = jnp.searchsorted(self.edges, rows, side="right") - 1
+        last = self.edges[owners + 1] - self.context - self.length
+        first = jnp.minimum(rows - self.context - self.length // 2, last)
+        return jnp.maximum(first, self.edges[owners])
 
     def tiles(self) -> Int[np.ndarray, " windows"]:
         """Windows that between them score every row but the records' first `context`."""
@@ -78,21 +81,18 @@ class _Logs(eqx.Module):
         stop = self.edges[jnp.searchsorted(self.edges, start, side="right")]
         dt = self.dt.at[rows].get(mode="clip") if self.dt.ndim else self.dt
         ys, us = (array.at[rows].get(mode="clip") for array in (self.ys, self.us))
-        mask = rows < stop if self.is_ragged else None
         head, tail = slice(self.context), slice(self.context, None)
-
-        def part(rows: slice) -> tuple[Any, Any, Any]:
-            return (
-                us[rows],
-                dt[rows] if dt.ndim else dt,
-                None if mask is None else mask[rows],
+        if isinstance(model, DMDcMemory):
+            # It is causal, so rows past the record's end need no mask.
+            early, late = (dt[head], dt[tail]) if dt.ndim else (dt, dt)
+            state = (
+                model.warm_up(ys[head], us[head], early, check=False)
+                if self.context
+                else None
             )
-
-        if self.context and isinstance(model, DMDcMemory):
-            state = model.warm_up(ys[head], *part(head), check=False)
-            later_us, later_dt, later_mask = part(tail)
-            predicted = model(later_us, later_dt, state, later_mask, check=False)
+            predicted = model(us[tail], late, state, check=False)
         else:
+            mask = rows < stop if self.is_ragged else None
             predicted = model(us, dt, mask=mask, check=False, key=key)[tail]
         seen = ~jnp.isnan(ys[tail]) & (rows < stop)[tail, None]
         errors = jnp.where(seen, predicted - ys[tail], 0) / self.scale[None]
@@ -181,10 +181,10 @@ def train(
         return _Logs(usable, scale, context, window)
 
     def loss(model: Any, data: _Logs, key: PRNGKeyArray) -> Array:
-        def one(keys: PRNGKeyArray) -> Array:
-            return data.error(model, data.draw(keys[0]), keys[1])
-
-        total, count = jax.vmap(one)(jr.split(key, (batch_size, 2))).sum(axis=0)
+        window_key, dropout_key = jr.split(key)
+        starts = data.draw(batch_size, window_key)
+        errors = jax.vmap(lambda start, key: data.error(model, start, key))
+        total, count = errors(starts, jr.split(dropout_key, len(starts))).sum(axis=0)
         return total / jnp.maximum(count, 1) + (0 if penalty is None else penalty(model))
 
     validate = None
