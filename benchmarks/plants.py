@@ -66,9 +66,8 @@ def linear(options: argparse.Namespace) -> None:
             layer = ctmem.DMDcMemory.from_data(*seen, key=jr.key(0))
             predicted = layer(us[4000:], dt[4000:], layer.warm_up(*seen))
             errors.append(_rms(np.asarray(predicted) - ys[4000:]) / ys.std())
-        print(
-            f"{'Even' if even else 'Uneven'} steps, untrained: median {np.median(errors):.2%}, worst {max(errors):.2%}"
-        )
+        label = "Even steps" if even else "Uneven steps"
+        print(f"{label}: median {np.median(errors):.2%}, worst {max(errors):.2%}")
 
 
 def battery(options: argparse.Namespace) -> None:
@@ -99,15 +98,15 @@ def battery(options: argparse.Namespace) -> None:
         training, checked = split(logs)
         return ctmem.train(
             layer, *training, window=None, context=0, validation=tuple(checked),
-            penalty=_shrinkage(3e-6), updates=options.updates or updates, learning_rate=rate,
-            patience=None, key=jr.key(options.seed),
+            penalty=_shrinkage(1e-6), updates=options.updates or updates,
+            learning_rate=rate, patience=None, key=jr.key(options.seed),
         )[0]  # fmt: skip
 
     layer = ctmem.DMDcMemory.from_data(
-        *split(binned)[0], state_size=4, width=0, readout_width=64, key=jr.key(options.seed)
+        *split(binned)[0], state_size=5, width=0, readout_width=32, key=jr.key(options.seed)
     )
     report("Means over 1 s, untrained", layer, binned)
-    layer = trained(layer, binned, 6000, 2e-2)
+    layer = trained(layer, binned, 10_000, 2e-2)
     report("Means over 1 s", layer, binned)
     report("Raw stamps, the same model", layer, raw)
     report("Raw stamps, trained further on them", trained(layer, raw, 200, 1e-3), raw)
@@ -155,8 +154,9 @@ def tanks(options: argparse.Namespace) -> None:
             *seen, state_size=2, width=4, readout_width=2, refine=True, key=key
         )
         return ctmem.train(
-            layer, *seen, window=None, context=context, validation=None, penalty=_shrinkage(3e-6),
-            updates=options.updates or 8000, learning_rate=3e-2, key=key,
+            layer, *seen, window=None, context=context, validation=None,
+            penalty=_shrinkage(3e-6), updates=options.updates or 8000, learning_rate=3e-2,
+            key=key,
         )[0]  # fmt: skip
 
     rows = np.arange(len(log.ys))
@@ -235,6 +235,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _run(options: argparse.Namespace) -> None:
     start = time.perf_counter()
     _PLANTS[options.name](options)
-    print(
-        f"{time.perf_counter() - start:.0f} s on {os.cpu_count()} cores, jax {jax.__version__}"
-    )
+    seconds = time.perf_counter() - start
+    print(f"{seconds:.0f} s on {os.cpu_count()} cores, jax {jax.__version__}")

@@ -54,7 +54,8 @@ def test_every_model_has_a_stored_file():
 
 def test_a_new_process_gives_the_same_bits(path):
     ctmem.save(path, model := MODELS["stack"]())
-    code = f"import ctmem, tests.stored as s; print(s.outputs(ctmem.load({str(path)!r})).tobytes().hex())"
+    loaded = f"tests.stored.outputs(ctmem.load({str(path)!r}))"
+    code = f"import ctmem, tests.stored; print({loaded}.tobytes().hex())"
     root = pathlib.Path(__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
     assert printed.strip() == outputs(model).tobytes().hex()

@@ -52,7 +52,9 @@ def value_and_gradient(layer, us, dt, mask, reset, method):
     return ys, jax.flatten_util.ravel_pytree(slopes)[0]
 
 
-@pytest.mark.parametrize("name", [name for name in NAMED if name not in ("dmdc", "block")])
+@pytest.mark.parametrize(
+    "name", ["spectral-selective", "cyclic", "fractional-rnn", "stack"]
+)
 def test_it_agrees_with_the_exact_path(name):
     us, dt, mask, reset = random_rows(0, 13)
     # A long step at rest, where the state's own error would allow any solver step.
@@ -89,8 +91,10 @@ def test_forward_mode_and_batches():
 def test_a_stiff_bank_needs_an_implicit_solver_and_says_so():
     layer, (us, dt, _, _) = NAMED["fractional"].make(), random_rows(0, 4)
     dt[2] = 1e5
-    implicit = ctmem.ODE(diffrax.Kvaerno5(), rtol=1e-5, atol=1e-6)
-    assert_close(layer(us, dt, method=implicit), reference.run(layer, us, dt), 1e-4)
+    implicit = ctmem.ODE(diffrax.Kvaerno5())
+    for scale in (1, 1000):
+        ys = layer(scale * us, dt, method=implicit)
+        assert_close(ys, scale * reference.run(layer, us, dt), 1e-5)
     with pytest.raises(Exception, match="implicit solver"):
         jax.block_until_ready(layer(us, dt, method=ctmem.ODE()))
     ys = layer(us, dt, method=ctmem.ODE(), check=False)

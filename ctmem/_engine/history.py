@@ -92,7 +92,7 @@ def _integrate(
     u: Float[Array, " channels"],
     interval: Interval,
 ) -> tuple[HistoryState, Float[Array, " channels"]]:
-    """One row by the ODE of u - λq, where u is the input at its end, so that it ends as e."""
+    """One row by the ODE of u - λq, which ends as e since u is the input at its end."""
     before = jnp.where(state.started, state.previous, interval.input(jnp.zeros_like(u[0])))
     start = state.modes.x + state.modes.error + (u - before)[None]
     es = interval.solve(lambda e, now: rates[:, None] * ((u - now)[None] - e), start)

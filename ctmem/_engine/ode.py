@@ -120,7 +120,7 @@ class Interval(eqx.Module):
 
         method, share = self.method, jnp.zeros_like(self.dt)
         # The steps are chosen by the state's error, but gradients take the same ones. So
-        # that they are right even at rest, a twin that is never at rest is solved as well.
+        # that they are right even at rest, a twin that never rests is solved as well.
         offsets = np.arange(1 + (method.steps is None)).astype(start.dtype)
         apart = np.multiply.outer(offsets, np.cos(2.4 * np.arange(start.size)))
         starts = start[None] + apart.reshape(-1, *start.shape).astype(start.dtype)
@@ -139,7 +139,7 @@ class Interval(eqx.Module):
             first = None
         solution: Any = diffrax.diffeqsolve(
             diffrax.ODETerm(_call),
-            method.solver,
+            _with_root_tolerance(method, slope(share, starts), starts),
             share,
             share + 1,
             first,
@@ -159,10 +159,29 @@ class Interval(eqx.Module):
 
 
 _FAILED = (
-    "The ODE solve failed on a row. If its `dt` is long beside the shortest timescale, take "
-    "an implicit solver such as `diffrax.Kvaerno5()`, or raise `max_steps`. Otherwise "
-    "loosen the tolerances, or look for NaN in `us`."
+    "The ODE solve failed on a row. If its `dt` is long beside the shortest timescale, "
+    "take an implicit solver such as `diffrax.Kvaerno5()`, or raise `max_steps`. "
+    "Otherwise loosen the tolerances, or look for NaN in `us`."
 )
+
+
+def _with_root_tolerance(method: ODE, slopes: Array, starts: Array) -> Any:
+    """The solver, with tolerances for its root finder if it has one that lacks them.
+
+    Diffrax would apply those of the state to the slopes. Over a stiff step their rounding
+    alone is larger than that, and every step would be rejected.
+    """
+    solver = method.solver
+    finder = getattr(solver, "root_finder", None)
+    if finder is None or eqx.is_array_like(getattr(finder, "atol", 0.0)):
+        return solver
+    rtol = max(method.rtol, 1e4 * float(jnp.finfo(starts.dtype).eps))
+    stiffness = jnp.max(jnp.abs(slopes[-1] - slopes[0]))
+    size = stiffness * jnp.max(jnp.abs(starts)) + jnp.max(jnp.abs(slopes))
+    tolerances = rtol, method.atol + rtol * lax.stop_gradient(size)
+    return eqx.tree_at(
+        lambda s: (s.root_finder.rtol, s.root_finder.atol), solver, tolerances
+    )
 
 
 def _call(share: Any, xs: Array, slope: Callable) -> Array:
@@ -176,7 +195,7 @@ def scan_ode(
     state: Any,
     method: ODE,
 ) -> tuple[Outputs, Any]:
-    """`state, y = advance(state, u, interval)` on every row. A reset returns to `initial`."""
+    """`state, y = advance(state, u, interval)` on each row, from `initial` at a reset."""
     signal = rows.signal
     degree = DEGREES[method.interpolation] if signal is None else 0
     nothing = Past.empty(degree, rows.us[0])

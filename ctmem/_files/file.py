@@ -68,7 +68,8 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
                 raise FormatError("is a safetensors file, but not one from `ctmem.save`")
             if (version := int(metadata["ctmem"])) > _VERSION:
                 raise FormatError(
-                    f"has format {version}, and this ctmem reads up to {_VERSION}. Upgrade it"
+                    f"has format {version}, and this ctmem reads up to {_VERSION}. "
+                    "Upgrade it"
                 )
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if _checksum(metadata["model"], arrays) != metadata["sha256"]:

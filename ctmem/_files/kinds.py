@@ -32,7 +32,7 @@ from .tree import Kind
 
 
 def _foreign(cls: type, names: tuple[str, ...], make: Any) -> Kind:
-    """An Equinox class by its documented attributes, so that no version of it is assumed."""
+    """An Equinox class by its public attributes, so that no version of it is assumed."""
 
     def from_fields(**fields: Any) -> Any:
         arrays = [

@@ -135,7 +135,9 @@ def decode(
             )
         likes = {}
         if like is not _NOTHING:
-            if type(like) is not kind.cls:
+            if type(like) is not kind.cls or (
+                node["kind"] == "own" and name != kind.cls.__name__ and _fields(like)
+            ):
                 raise _mismatch(path, f"a {name}", type(like).__name__)
             likes = (kind.to_fields or _fields)(like)
             if likes.keys() != node["fields"].keys():

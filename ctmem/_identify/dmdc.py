@@ -212,7 +212,7 @@ def _feasible_delays(
             f"inputs, a fit needs {unknowns(least) + least} rows in a row with no NaN, or "
             f"{unknowns(least)} runs of {least + 1} such rows, which may overlap. Got "
             f"{pairs} runs."
-            + " Is time on the first axis? For wide data, give `rank` and `reduce='before'`."
+            + " Is time on the first axis? Wide data need `rank` and `reduce='before'`."
             * (out_size > len(records[0].ys))
         )
     # Longer vectors must leave rows to spare, and not lose most of them to gaps.

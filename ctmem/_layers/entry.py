@@ -97,7 +97,7 @@ def _stand_in(path: Any, dt: Array | np.ndarray, method: Method) -> np.ndarray:
     if not isinstance(method, ODE) or dt.ndim != 1:
         raise ValueError(
             "A path as `us` needs `method=ctmem.ODE()`, and a `dt` with an entry for each "
-            f"row that is wanted. Got {type(method).__name__}, and `dt` of shape {dt.shape}."
+            f"row that is wanted. Got {type(method).__name__} and the shape {dt.shape}."
         )
     like = eqx.filter_eval_shape(lambda: jnp.atleast_1d(path.evaluate(path.t0)))
     return np.zeros((len(dt), *like.shape), like.dtype)

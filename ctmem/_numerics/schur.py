@@ -27,8 +27,8 @@ def nearest_logarithm(matrix: _Matrix, bound: float) -> tuple[_Matrix, bool]:
 
     An eigenvalue at or below 0 has no real logarithm, and a cluster round 0, as in a pure
     delay, has only enormous ones. So small singular values are raised to a floor, negative
-    eigenvalues are made small and positive, and the floor rises until the logarithm is small enough.
-    Modes that can be parted from such a cluster stay as they are.
+    eigenvalues are made small and positive, and the floor rises until the logarithm is
+    small enough. Modes that can be parted from such a cluster stay as they are.
     """
     bases, blocks = zip(*split_by_speed(matrix), strict=True)
     logarithms, changed = zip(*(_mend(block, bound) for block in blocks), strict=True)
