@@ -16,6 +16,9 @@ from ._engine.state import LinearState as LinearState
 from ._engine.system import StateSpace as StateSpace
 from ._files.file import load as load
 from ._files.file import save as save
+from ._filter import Belief as Belief
+from ._filter import Filtered as Filtered
+from ._filter import KalmanFilter as KalmanFilter
 from ._generators.bank import ModeBank as ModeBank
 from ._generators.bank import fractional_coefficient as fractional_coefficient
 from ._generators.base import AbstractGenerator as AbstractGenerator

@@ -79,17 +79,20 @@ def impulse_response(
 
     - `layer`, `dt`: as there.
     - `times`: by default, until the response has mostly faded, or for 30 turns of the
-        fastest mode.
+        fastest mode. Plain decays of very different speeds get a logarithmic axis.
     - `channels`: a list of (output, input) pairs, by default the first six.
     - `ax`, `unit`: as for [`ctmem.plot.spectrum`][].
     """
-    if times is None:
-        table = _analysis.modes(layer)
+    table, ax = _analysis.modes(layer), _axes(ax)
+    slowest, fastest = table.rate[[0, -1]]
+    if times is None and not table.frequency.any() and 0 < 100 * slowest < fastest:
+        times = np.geomspace(0.1 / fastest, 3 / slowest, 1000)
+        ax.set_xscale("log")
+    elif times is None:
         fading = np.median(table.half_life) if len(table) > 4 else table.half_life[0]
         end = min(6 * fading, 30 * table.period.min())
         times = np.linspace(0, end if math.isfinite(end) else 100 * _time_unit(layer), 1000)
-    response, ax = _analysis.impulse_response(layer, times, dt), _axes(ax)
-    for label, values in _lines(response, channels):
+    for label, values in _lines(_analysis.impulse_response(layer, times, dt), channels):
         ax.plot(times, values, linewidth=1, label=label)
     ax.axhline(0, color="0.7", linewidth=0.5, zorder=0)
     per = f" / {unit}" if dt is None else ""
@@ -203,7 +206,7 @@ def _unit_circle(ax: Axes, values: np.ndarray, step: str) -> Axes:
     ax.scatter(values.real, values.imag, s=22, zorder=3, label=f"Eigenvalues of {step}")
     ax.set(xlabel="Re λ", ylabel="Im λ")
     ax.set_aspect("equal", adjustable="datalim")
-    ax.legend(fontsize="small", loc="center left")
+    ax.legend(fontsize="small", loc="center")
     return ax
 
 

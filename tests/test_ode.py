@@ -255,9 +255,9 @@ def test_queries_follow_an_interpolation_or_a_path():
 
 
 def test_dates_are_located_without_loss():
-    times = np.datetime64("2024-01-01", "ns") + np.array([0, 5, 9])
+    times = np.datetime64("2024-01-01", "ns") + np.array([0, 5, 9], "m8[ns]")
     rows, leads = ctmem.locate(
-        times, [times[1] + 1, np.datetime64("2024-01-02")], unit="ns"
+        times, [times[1] + np.timedelta64(1, "ns"), np.datetime64("2024-01-02")], unit="ns"
     )
     assert rows.tolist() == [1, 2] and leads.tolist() == [1, 86400e9 - 9]
 

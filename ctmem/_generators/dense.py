@@ -43,5 +43,9 @@ class DenseGenerator(AbstractGenerator):
         self.time_unit = as_positive("time_unit", time_unit)
         self.weight = matrix.astype(as_dtype(dtype)) * self.time_unit
 
+    @property
+    def state_size(self) -> int:
+        return self.weight.shape[-1]
+
     def matrix(self) -> Float[Array, "states states"]:
         return self.weight / self.time_unit

@@ -160,7 +160,7 @@ class ModePairs(AbstractGenerator):
         return jnp.repeat(jnp.sqrt(2 * self._rates()[0]), 2)
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return _PairFlow(*self._blocks(), self.time_unit)
+        return PairFlow(*self._blocks(), self.time_unit)
 
     def _rates(self) -> tuple[_Pairs, _Pairs]:
         decay = jax.nn.softplus(self.raw_decay) + self.floor
@@ -195,7 +195,7 @@ def _initial_rates(
     return np.append(decay, smooth), np.append((index + 0.5) * spacing, smooth)
 
 
-class _PairFlow(AbstractFlow):
+class PairFlow(AbstractFlow):
     """A - I = e₀I + e₁N, and K = (A - I)J⁻¹, where J is always well conditioned.
 
     A vector holds the first states of all pairs and then the second ones, since

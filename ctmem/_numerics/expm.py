@@ -40,10 +40,10 @@ def exp_matrices(matrix: _Matrix, dt: _Scalar, conserving: bool) -> tuple[_Matri
     sums of two floats on the way, unless `conserving` says that the matrix is a Markov
     generator, where it is enough to keep E's columns summing to 0.
     """
-    shortest = _shortest_step(matrix)
+    shortest = shortest_step(matrix)
     within = jnp.minimum(dt, _reach(shortest))
     # Each step of a batch takes its own number of halvings, but the batch loops as one.
-    own = _digits(within / shortest)
+    own = count_digits(within / shortest)
     step = within / power_of_two_above(jnp.maximum(within / shortest, 0.5))
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
 
@@ -53,7 +53,7 @@ def exp_matrices(matrix: _Matrix, dt: _Scalar, conserving: bool) -> tuple[_Matri
 
     scaled, error = two_matmul(matrix * shortest, step / shortest * identity)
     first = _first_entry(scaled, None if conserving else error)
-    (blocks, _), _ = _scan_levels(double, first, np.arange(_LEVELS, dtype=np.int32), own)
+    (blocks, _), _ = scan_levels(double, first, np.arange(_LEVELS, dtype=np.int32), own)
     change, integral = jnp.split(blocks, 2, axis=1)
     beyond = _beyond_reach(dt, shortest, change)
     return change + 0 * beyond, step * integral + beyond * (identity + change)
@@ -68,14 +68,14 @@ class ExpTable(eqx.Module):
     integrals: Float[Array, "levels states states"]  # in units of τ
 
     def __init__(self, matrix: _Matrix, longest: _Scalar, conserving: bool):
-        self.shortest = _shortest_step(matrix)
+        self.shortest = shortest_step(matrix)
         self.powers = _powers(matrix * self.shortest)
 
         def double(entry: _Entry, _: None) -> tuple[_Entry, Any]:
             return _double(*entry), entry[0]
 
         first = _first_entry(self.powers[1], None if conserving else jnp.zeros_like(matrix))
-        _, blocks = _scan_levels(double, first, None, _digits(longest / self.shortest))
+        _, blocks = scan_levels(double, first, None, count_digits(longest / self.shortest))
         self.changes, self.integrals = jnp.split(blocks, 2, axis=2)
 
     def transposed(self) -> "ExpTable":
@@ -118,13 +118,13 @@ class ExpTable(eqx.Module):
         start = jnp.zeros_like(v)
         for k in range(len(terms), 0, -1):
             start = (steps - whole) / k * (terms[k - 1] + start)
-        (total, _), _ = _scan_levels(
-            add_digit, (start, whole), (self.changes, self.integrals), _digits(whole)
+        (total, _), _ = scan_levels(
+            add_digit, (start, whole), (self.changes, self.integrals), count_digits(whole)
         )
         return total
 
 
-def _shortest_step(matrix: _Matrix) -> _Scalar:
+def shortest_step(matrix: _Matrix) -> _Scalar:
     """τ, with ‖τJ‖ <= 1/2. As a power of two, τJ and the digits of a step are exact."""
     scale = power_of_two_above(jnp.maximum(jnp.max(jnp.abs(matrix)), 1e-18))
     unit = lax.stop_gradient(matrix) / scale
@@ -132,7 +132,7 @@ def _shortest_step(matrix: _Matrix) -> _Scalar:
     return 0.5 / (scale * power_of_two_above(jnp.sqrt(jnp.maximum(squared_norm, 0.25))))
 
 
-def _digits(steps: _Scalar) -> Int[Array, ""]:
+def count_digits(steps: _Scalar) -> Int[Array, ""]:
     powers = (2.0 ** np.arange(_LEVELS)).astype(steps.dtype)
     return jnp.sum(powers <= steps, dtype=jnp.int32)
 
@@ -151,7 +151,7 @@ def _beyond_reach(dt: _Scalar, shortest: _Scalar, last: _Matrix) -> _Scalar:
     return jnp.where(beyond > 0, jnp.where(settled, beyond, jnp.nan), 0)
 
 
-def _scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) -> Any:
+def scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) -> Any:
     """`lax.scan` over the first `levels` levels, with zeros as the others' outputs.
 
     Its length is fixed, so that it can be reversed, and it skips by whole groups.

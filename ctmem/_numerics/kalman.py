@@ -28,12 +28,16 @@ def condition(
         spread = matmul(covariance, row)
         variance = matmul(row, spread) + noise
         gain = jnp.where(seen, spread / variance, 0)
-        # Joseph's form, which corrects the rounding of the plain one on the left.
-        plain = covariance - jnp.outer(gain, spread)
-        covariance = plain + jnp.outer(noise * gain - matmul(plain, row), gain)
+        covariance -= jnp.where(seen, 1 / variance, 0) * jnp.outer(spread, spread)
+        if covariance.dtype != jnp.float64:
+            # Joseph's form, which corrects the rounding of the plain one.
+            covariance += jnp.outer(noise * gain - matmul(covariance, row), gain)
+            covariance = (covariance + covariance.T) / 2
         density = -(error**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
         return (shift + gain * error, covariance), jnp.where(seen, density, 0)
 
     start = jnp.zeros_like(covariance[0]), covariance
-    (shift, covariance), densities = lax.scan(observe, start, (readout, noise, errors))
-    return shift, (covariance + covariance.T) / 2, densities.sum()
+    (shift, covariance), densities = lax.scan(
+        observe, start, (readout, noise, errors), unroll=2
+    )
+    return shift, covariance, densities.sum()

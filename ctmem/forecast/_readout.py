@@ -1,0 +1,140 @@
+"""A linear correction to the filter's forecast, as far as held-out folds support one."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from ._features import KNOTS, Column, Features, Matrix
+
+FOLDS, BLOCKS = 5, 20
+_CAUTION = 0.5  # in standard errors
+_RIDGES = np.array([1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1, 3, 10, np.inf])
+_Index = Int[np.ndarray, " rows"]
+Heads = Float[np.ndarray, "rows 2"]  # the mean and the median
+
+
+class Readout(NamedTuple):
+    """For the mean and the median: `trust` × (the filter's change + a correction)."""
+
+    weights: Float[np.ndarray, "targets knots features 2"]
+    trust: Float[np.ndarray, "targets 2"]  # 0 is the last value
+
+    def __call__(self, seen: Features, hats: Matrix, targets: _Index) -> Heads:
+        changes = np.empty((len(targets), 2))
+        for target in np.unique(targets):
+            rows = targets == target
+            changes[rows] = _expand(seen.linear[rows], hats[rows]) @ self.weights[
+                target
+            ].reshape(-1, 2)
+        return self.trust[targets] * (seen.filtered[:, None] + changes)
+
+
+def _expand(linear: Matrix, hats: Matrix) -> Matrix:
+    return (hats[:, :, None] * linear[:, None]).reshape(len(hats), -1)
+
+
+def fit_readout(
+    seen: Features,
+    hats: Matrix,
+    changes: Column,
+    targets: _Index,
+    blocks: _Index,
+    count: int,
+) -> tuple[Readout, Heads]:
+    """From rows sorted by target and block, for `count` targets. A fold is a run of
+    `BLOCKS / FOLDS` blocks. Also returns each row's forecast from the other folds.
+    """
+    sizes = np.sqrt(np.mean(seen.linear**2, axis=0))
+    sizes = np.where(sizes > 1e-9, sizes, np.inf)
+    problem = _Folds(seen.linear / sizes, hats, targets, blocks * FOLDS // BLOCKS, count)
+    errors = changes - seen.filtered
+    fits = [problem.solve(errors, np.ones(len(errors)), 2)]
+    # Reweighting takes least squares towards the median.
+    for _ in range(2):
+        misses = np.abs(errors - fits[-1][1])
+        fits.append(
+            problem.solve(errors, 1 / np.maximum(misses, 0.3 * np.median(misses) + 1e-9), 1)
+        )
+    weights, held_out = (
+        np.stack(parts, axis=-1) for parts in zip(fits[0], fits[-1], strict=True)
+    )
+    held_out += seen.filtered[:, None]
+    trust = shares(np.zeros_like(held_out), held_out, changes, targets, blocks, count)
+    weights = weights.reshape(count, KNOTS, -1, 2) / sizes[:, None]
+    return Readout(weights, trust), trust[targets] * held_out
+
+
+def shares(
+    simple: Heads, rival: Heads, truth: Column, targets: _Index, blocks: _Index, count: int
+) -> Float[np.ndarray, "targets 2"]:
+    """How far to go from a simple forecast towards a rival: less than the best share by
+    its uncertainty, which the differences between blocks of time give.
+    """
+    options, result = np.linspace(0, 1, 21), np.zeros((count, 2))
+    for target in np.unique(targets):
+        rows = targets == target
+        for head, power in enumerate((2, 1)):
+            miss, move = (truth - simple[:, head])[rows], (rival - simple)[rows, head]
+            losses = np.array(
+                [
+                    np.bincount(blocks[rows], np.abs(miss - o * move) ** power, BLOCKS)
+                    for o in options
+                ]
+            )
+            excess = losses - losses[np.argmin(losses.sum(axis=1))]
+            doubt = np.sqrt(BLOCKS) * excess.std(axis=1)
+            result[target, head] = options[
+                np.argmax(excess.sum(axis=1) <= _CAUTION * doubt)
+            ]
+    return result
+
+
+class _Folds:
+    """Ridge regressions with each fold left out: one for all targets, then one for each."""
+
+    def __init__(
+        self, linear: Matrix, hats: Matrix, targets: _Index, folds: _Index, count: int
+    ):
+        self.design, self.count = (
+            _expand(linear.astype(np.float32), hats.astype(np.float32)),
+            count,
+        )
+        edges = np.searchsorted(targets * FOLDS + folds, np.arange(count * FOLDS + 1))
+        self.parts = [slice(*edge) for edge in itertools.pairwise(edges)]
+
+    def solve(self, errors: Column, weights: Column, power: int) -> tuple[Matrix, Column]:
+        """The weights of each target, and each row's prediction from the other folds."""
+        width, roots = self.design.shape[1], np.sqrt(weights)[:, None]
+        grams = np.empty((self.count * FOLDS, width + 1, width + 1))
+        for gram, rows in zip(grams, self.parts, strict=True):
+            both = roots[rows] * np.column_stack([self.design[rows], errors[rows]])
+            gram[:] = both.T @ both
+        grams = grams.reshape(self.count, FOLDS, width + 1, width + 1)
+        # Each fold left out in turn, and last with none left out.
+        total = grams.sum(axis=1, keepdims=True)
+        grams = np.concatenate([total - grams, total], axis=1)
+
+        found = np.zeros((self.count, FOLDS + 1, width))
+        for pooled in (True, False)[: 1 + (self.count > 1)]:
+            gram = grams.sum(axis=0, keepdims=True) if pooled else grams
+            left = gram[..., :-1, :-1]
+            right = gram[..., :-1, -1:] - left @ found[: len(gram), ..., None]
+            values, vectors = np.linalg.eigh(left)
+            ridges = (values.mean(axis=-1)[..., None, None] + 1e-30) * _RIDGES
+            options = found[..., None] + vectors @ (
+                vectors.mT @ right / (values[..., None] + ridges)
+            )
+            predictions = self._predict(options)
+            losses = np.sum(np.abs(errors[:, None] - predictions) ** power, axis=0)
+            # Of ridges that do about equally well, the strongest.
+            best = np.flatnonzero(losses <= 1.001 * losses.min())[-1]
+            found, held_out = options[..., best], predictions[:, best]
+        return found[:, -1], held_out  # pyright: ignore[reportPossiblyUnboundVariable]
+
+    def _predict(self, options: Any) -> Matrix:
+        options = options[:, :FOLDS].reshape(-1, *options.shape[2:]).astype(np.float32)
+        return np.concatenate(
+            [self.design[rows] @ o for rows, o in zip(self.parts, options, strict=True)]
+        )
