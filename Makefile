@@ -4,8 +4,8 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test lint docs speed
 
-demo: $(VENV)/with-examples
-	$(BIN)/python examples/co2.py
+demo: $(VENV)/installed
+	$(BIN)/ctmem forecast examples/co2.csv --horizon "3 years" --out co2_forecast.csv --plot co2_forecast.png
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
@@ -23,6 +23,10 @@ speed: $(VENV)/with-benchmarks
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
 
 # Each target installs only the extra that it needs, and again if the requirements change.
 $(VENV)/with-%: pyproject.toml | $(BIN)/pip

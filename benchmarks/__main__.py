@@ -1,12 +1,12 @@
 import argparse
 
-from . import plants, speed
+from . import forecasts, plants, speed
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
-    for name, module in (("speed", speed), ("plant", plants)):
+    for name, module in (("speed", speed), ("plant", plants), ("forecast", forecasts)):
         about = module.__doc__
         module.add_arguments(commands.add_parser(name, description=about, help=about))
     options = parser.parse_args(arguments)

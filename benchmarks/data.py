@@ -1,9 +1,13 @@
 """Reads the public data sets from a folder."""
 
+import argparse
+import io
 import pathlib
+import tarfile
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import scipy.io
 from jaxtyping import Float
 
@@ -18,6 +22,16 @@ class Log(NamedTuple):
     def cut(self, start: int, stop: int | None) -> "Log":
         dt = self.dt if isinstance(self.dt, float) else self.dt[start:stop]
         return Log(self.ys[start:stop], self.us[start:stop], dt)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data-dir", type=pathlib.Path, default=pathlib.Path("data"))
+    parser.add_argument(
+        "--no-test",
+        dest="test",
+        action="store_false",
+        help="score validation data, to choose settings",
+    )
 
 
 def find(folder: pathlib.Path, pattern: str) -> pathlib.Path:
@@ -58,3 +72,28 @@ def in_seconds(log: Log) -> Log:
         ys, us = (np.bincount(seconds, values[:, 0]) / counts for values in log[:2])
     following = seconds[np.searchsorted(seconds, np.arange(len(counts)))]
     return Log(ys[:, None], us[following, None], 1.0)
+
+
+def etth1(folder: pathlib.Path) -> pd.DataFrame:
+    table = pd.read_csv(find(folder, "ett/ETTh1.csv*"), parse_dates=["date"])
+    return table.rename(columns={"date": "time"})
+
+
+def physionet(folder: pathlib.Path) -> pd.DataFrame:
+    """A row for each stay and time, in hours, with repeated measurements averaged."""
+    parts = []
+    for name in "abc":
+        with tarfile.open(find(folder, f"physionet2012/set-{name}.tar*")) as archive:
+            for member in archive:
+                if member.name.endswith(".txt") and (file := archive.extractfile(member)):
+                    stay = pathlib.PurePath(member.name).stem
+                    parts += [
+                        f"{stay},{line}" for line in file.read().decode().splitlines()[1:]
+                    ]
+    names = ["stay", "time", "name", "value"]
+    rows = pd.read_csv(io.StringIO("\n".join(parts)), names=names, keep_default_na=False)
+    rows = rows[~rows["name"].isin(["RecordID", ""])]
+    hours = rows["time"].str[:2].astype(int) + rows["time"].str[3:].astype(int) / 60
+    return (
+        rows.assign(time=hours).pivot_table("value", ["stay", "time"], "name").reset_index()
+    )

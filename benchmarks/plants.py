@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import pathlib
 import statistics
 import time
 from typing import Any
@@ -220,13 +219,7 @@ _PLANTS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", choices=_PLANTS)
-    parser.add_argument("--data-dir", type=pathlib.Path, default=pathlib.Path("data"))
-    parser.add_argument(
-        "--no-test",
-        dest="test",
-        action="store_false",
-        help="score only validation data, to choose settings",
-    )
+    data.add_arguments(parser)
     parser.add_argument("--updates", type=int, help="in place of the plant's own number")
     parser.add_argument("--seed", type=int, default=0)
     parser.set_defaults(run=_run)

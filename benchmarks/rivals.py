@@ -4,6 +4,7 @@ import importlib
 import importlib.util
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -154,3 +155,41 @@ def discretax_mixers(width: int, states: int, key: PRNGKeyArray) -> dict[str, La
         mixer = getattr(module, f"{name}SequenceMixer")(width, key, state_dim=size)
         mixers[f"discretax {name}"] = _Discretax(mixer)
     return mixers
+
+
+class DiffraxSolves(eqx.Module):
+    """A spectral layer of rotations by one plain Diffrax solve for each row."""
+
+    layer: ctmem.SpectralMemory
+    tolerance: float = eqx.field(static=True)
+
+    def __call__(
+        self, us: Float[Array, "time width"], dt: Any
+    ) -> Float[Array, "time width"]:
+        system = self.layer.state_space()
+        assert system.held is not None and system.feedthrough is not None
+        J = system.generator.matrix()
+        decay, turn = jnp.diag(J)[::2], jnp.diag(J, -1)[::2]
+
+        def field(t: Any, x: Array, drive: Array) -> Array:
+            return (
+                jnp.array([decay * x[0] - turn * x[1], turn * x[0] + decay * x[1]]) + drive
+            )
+
+        def advance(x: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            drive, step = row
+            solution: Any = diffrax.diffeqsolve(
+                diffrax.ODETerm(field), diffrax.Tsit5(), 0.0, step, step, x, drive,
+                stepsize_controller=diffrax.PIDController(self.tolerance, self.tolerance),
+                max_steps=512,
+            )  # fmt: skip
+            return solution.ys[0], solution.ys[0]
+
+        drives = (us @ system.held.T).reshape(len(us), -1, 2).swapaxes(1, 2)
+        _, xs = lax.scan(
+            advance, jnp.zeros_like(drives[0]), (drives, jnp.broadcast_to(dt, len(us)))
+        )
+        return (
+            xs.swapaxes(1, 2).reshape(len(us), -1) @ system.readout.T
+            + us * system.feedthrough[None]
+        )

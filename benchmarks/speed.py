@@ -2,13 +2,16 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 import platform
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.random as jr
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
 import ctmem
@@ -53,6 +56,39 @@ def _cyclic(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
     return {"ctmem": layer, name: rivals.DenseScan(layer)}
 
 
+def _diffrax(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
+    """Each solver gets the loosest tolerance that comes within twice the exact error."""
+    layer = ctmem.SpectralMemory(
+        shape.width, shape.width, shape.states, defective_fraction=0, key=key
+    )
+    us, dt = (
+        jr.normal(key, (shape.length, shape.width)),
+        1.0 if even else jr.exponential(key, (shape.length,)),
+    )
+    with jax.enable_x64(True):
+        expected = np.asarray(layer(np.float64(us), dt))
+
+    def error(run: Layer) -> float:
+        return (
+            np.abs(np.asarray(eqx.filter_jit(run)(us, dt)) - expected).max()
+            / np.abs(expected).max()
+        )
+
+    def through_ctmem(tolerance: float) -> Layer:
+        return eqx.Partial(layer, method=ctmem.ODE(rtol=tolerance, atol=tolerance))
+
+    layers: dict[str, Layer] = {f"ctmem, error {error(layer):.0e}": layer}
+    for name, make in (
+        ("Diffrax", functools.partial(rivals.DiffraxSolves, layer)),
+        ("ctmem.ODE", through_ctmem),
+    ):
+        for tolerance in (1e-4, 1e-5, 1e-6, 1e-7):
+            if (found := error(make(tolerance))) <= 2 * error(layer) or tolerance == 1e-7:
+                layers[f"{name}, error {found:.0e}"] = make(tolerance)
+                break
+    return layers
+
+
 FAMILIES = {
     "spectral": Family(
         [Shape(32, 784, 64, 64), Shape(8, 4096, 128, 128), Shape(1, 65536, 16, 64)],
@@ -60,6 +96,7 @@ FAMILIES = {
     ),
     "fractional": Family([Shape(8, 2048, 128, 16)], _fractional),
     "cyclic": Family([Shape(16, 256, 32, 32)], _cyclic),
+    "diffrax": Family([Shape(16, 256, 32, 32)], _diffrax),
 }
 _COLUMNS = (
     "Shape", "Layer", "Forward, ms", "With backward, ms", "× ctmem",

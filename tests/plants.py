@@ -1,6 +1,7 @@
 """Linear plants with known answers, simulated on SciPy."""
 
 import numpy as np
+import pandas as pd
 import scipy.linalg
 
 POLES = np.array([-0.03 + 0.2j, -0.03 - 0.2j, -0.1 + 0.8j, -0.1 - 0.8j])
@@ -40,3 +41,12 @@ def error(actual, expected):
 def distance(found, expected):
     """The farthest that any expected eigenvalue is from one that was found."""
     return np.abs(np.subtract.outer(np.asarray(found), expected)).min(axis=0).max()
+
+
+def leader_and_follower(count, length, seed=0):
+    """Many short series, in which b is what a was a step before."""
+    a = noise(count, length + 1, seed=seed)
+    ids, times = np.divmod(np.arange(count * length), length)
+    return pd.DataFrame(
+        {"id": ids, "time": times, "a": a[:, 1:].ravel(), "b": a[:, :-1].ravel()}
+    )

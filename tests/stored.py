@@ -2,14 +2,17 @@
 their outputs, and those never change. `python -m tests.stored FOLDER` writes a new set.
 """
 
+import copy
 import pathlib
 import sys
 
 import equinox as eqx
 import jax.random as jr
 import numpy as np
+import pandas as pd
 
 import ctmem
+from ctmem.forecast import Forecaster
 
 from . import plants
 from .cases import CASES, with_open_gates
@@ -36,16 +39,50 @@ def _sequential():
     return eqx.nn.inference_mode(eqx.nn.Sequential([dense, stack]))
 
 
+def _forecaster():
+    times = pd.date_range("2024-03-01", periods=80, tz="Europe/Paris")
+    price = plants.noise(80)
+    sales = 9 + np.arange(80) % 7 - 2 * price + 0.1 * plants.noise(80, seed=1).cumsum()
+    table = pd.DataFrame(
+        {"day": times, "sales": np.where(np.arange(80) < 73, sales, np.nan)}
+    )
+    return Forecaster("7D").fit(table.assign(price=price), known="price")
+
+
+def _panel():
+    model = Forecaster(2).fit(plants.leader_and_follower(200, 6), series="id")
+    # Only two series' states are kept, so that the file is small.
+    history = model._history_of(plants.leader_and_follower(2, 6))
+    model.fitted = model.fitted._replace(history=history)
+    return model
+
+
 MODELS = {case.name: case.make for case in CASES if case.name != "own-generator"} | {
     "dmdc": lambda: with_open_gates(ctmem.DMDcMemory.from_data(*_logs(), 0.5, key=KEY)),
     "dmdc-fit": lambda: ctmem.dmdc(*_logs()),
     "sequential": _sequential,
     "stream": _stream,
+    "kalman": lambda: ctmem.KalmanFilter(
+        plants.J, plants.noise(3, 4), diffusion=1, noise=1
+    ),
+    "forecaster": _forecaster,
+    "forecaster-network": _panel,
 }
 
 
 def outputs(model):
     us, dt, _, _ = random_rows(0, 6)
+    if isinstance(model, Forecaster):
+        end = model.predict()["time"].iloc[0]
+        row = pd.DataFrame(
+            {"day": [end], "time": end, "id": 0, "sales": 9, "price": 1, "a": 1, "b": 0}
+        )
+        later = (
+            copy.deepcopy(model).update(row).predict(at=model.predict()["time"].iloc[-1:])
+        )
+        return pd.concat([model.predict(), later]).filter(regex="mean|q0").to_numpy()
+    if isinstance(model, ctmem.KalmanFilter):
+        return np.asarray(model(us, dt).means)
     if isinstance(model, ctmem.DMDcFit):
         return model.simulate(us, model.warm_up(*_logs()))
     if isinstance(model, ctmem.DMDcMemory):

@@ -20,6 +20,7 @@ SPECTRAL = functools.partial(ctmem.SpectralMemory, defective_fraction=0)
     [
         (rivals.AssociativeScan, SPECTRAL, True),
         (rivals.AssociativeScan, SPECTRAL, False),
+        (functools.partial(rivals.DiffraxSolves, tolerance=1e-7), SPECTRAL, False),
         (rivals.BankConvolution, ctmem.FractionalMemory, True),
         (rivals.BankScan, ctmem.FractionalMemory, False),
         (rivals.DenseScan, ctmem.CyclicMemory, True),

@@ -37,7 +37,10 @@ def test_a_model_comes_back_the_same(path, name):
     loaded = ctmem.load(path)
     if name == "dmdc-fit":
         model, loaded = vars(model), vars(loaded)
-    assert eqx.tree_equal(loaded, model, typematch=True)
+    if name.startswith("forecaster"):
+        assert_equal(outputs(loaded), outputs(model))
+    else:
+        assert eqx.tree_equal(loaded, model, typematch=True)
 
 
 @pytest.mark.parametrize(

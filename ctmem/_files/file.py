@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import safetensors.numpy
 
 from .._writing import write_whole
 from .kinds import KINDS
-from .tree import FormatError, decode, encode
+from .tree import FormatError, Kind, decode, encode
 
 _VERSION = 1
 
@@ -37,7 +38,7 @@ def save(path: str | os.PathLike, model: Any) -> None:
         raise ValueError(
             f"`path` comes first and must be a path, got {type(path).__name__}."
         )
-    description, arrays = encode(model, KINDS)
+    description, arrays = encode(model, _kinds("ctmem.forecast" in sys.modules))
     for name, array in arrays.items():
         if array.dtype.kind in "OSUmM" or array.dtype == np.complex128:
             raise ValueError(
@@ -74,7 +75,8 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if _checksum(metadata["model"], arrays) != metadata["sha256"]:
             raise FormatError("is damaged: its contents do not match their checksum")
-        return decode(json.loads(metadata["model"]), arrays, KINDS.get, like)
+        text = metadata["model"]
+        return decode(json.loads(text), arrays, _kinds('"Forecaster"' in text), like)
     except FormatError as error:
         raise ValueError(f"{name} {error}.") from None
     except safetensors.SafetensorError as error:
@@ -83,6 +85,14 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
         ) from None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"{name} does not describe a valid model ({error!r}).") from error
+
+
+def _kinds(with_forecaster: bool) -> dict[str, Kind]:
+    if not with_forecaster:
+        return KINDS
+    from . import forecast_kinds
+
+    return KINDS | forecast_kinds.KINDS
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

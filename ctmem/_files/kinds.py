@@ -10,6 +10,7 @@ import jax.random as jr
 from .._engine.history import HistoryState
 from .._engine.interpolation import InterpolatedState, Past
 from .._engine.state import LinearState
+from .._filter import Belief, KalmanFilter
 from .._generators.bank import ModeBank
 from .._generators.block_diagonal import BlockDiagonal
 from .._generators.chain import RefractoryChain
@@ -79,6 +80,8 @@ KINDS = {
     "Block": Kind(Block),
     "Stack": Kind(Stack),
     "Bidirectional": Kind(Bidirectional),
+    "KalmanFilter": Kind(KalmanFilter),
+    "Belief": Kind(Belief),
     "LinearState": Kind(LinearState),
     "HistoryState": Kind(HistoryState),
     "InterpolatedState": Kind(InterpolatedState),

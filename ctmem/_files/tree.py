@@ -81,7 +81,7 @@ def encode(model: Any, kinds: Mapping[str, Kind]) -> tuple[Any, dict[str, np.nda
 def decode(
     description: Any,
     arrays: dict[str, np.ndarray],
-    find_kind: Callable[[str], Kind | None],
+    kinds: Mapping[str, Kind],
     skeleton: Any,
 ) -> Any:
     def visit(node: Any, like: Any, path: str) -> Any:
@@ -129,7 +129,7 @@ def decode(
                     "Pass a model of the same structure as `like`"
                 )
             kind, name = Kind(type(like)), node["class"]
-        elif (kind := find_kind(name := node["kind"])) is None:
+        elif (kind := kinds.get(name := node["kind"])) is None:
             raise FormatError(
                 f"holds a {name!r}, which this version of ctmem does not know"
             )

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from ._dates import as_times
 
-Offsets = Float[np.ndarray, " rows"]
+Offsets = Float[np.ndarray, " _"]
 DAY, YEAR = 86400.0, 365.2425 * 86400.0
 _PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 # pandas has no such lengths. These are their longest, so that the last one is reached.

@@ -82,6 +82,13 @@ def _parse(text: pd.Series, dayfirst: bool | None) -> pd.Series:
     if is_numbered:
         stated = text.str.extract(f"^{_THREE_NUMBERS}")[int(dayfirst)].astype(float)
         bad |= stated > 12
+    if (
+        not re.search(r"\d{4}", first)
+        and (times.dt.year > pd.Timestamp.now().year + 1).any()
+    ):
+        raise ValueError(
+            f"{text.name!r} has years of two digits, as in {first!r}, whose century is in doubt. Write them in full."
+        )
     if bad.any():
         row = int(np.argmax(bad.to_numpy()))
         raise ValueError(

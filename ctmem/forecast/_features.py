@@ -8,8 +8,8 @@ from jaxtyping import Float, Int
 
 from ._memory import Memory, Reading
 
-Column = Float[np.ndarray, " rows"]
-Matrix = Float[np.ndarray, "rows _"]
+Column = Float[np.ndarray, " _"]
+Matrix = Float[np.ndarray, "_ _"]
 KNOTS = 5
 
 
@@ -84,7 +84,6 @@ def features(
         np.clip(reading.innovation, -limit, limit),
         np.clip(anomaly, -limit, limit),
         np.abs(anomaly),
-        recent[:, 1:],
         is_alike * (centre - level) / np.maximum(count, 1),
         ~seen * unit,
     ]

@@ -131,7 +131,7 @@ def fit(
                 np.zeros(0, int),
             )
 
-    # Errors within a few steps, or a third of a horizon, of each other are about one error.
+    # Errors within a third of a horizon are about one error.
     cells = np.unique(
         [values.owners[pairs.later][used], times[used] // max(horizon / 3, 1)], axis=1
     )

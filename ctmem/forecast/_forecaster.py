@@ -227,6 +227,7 @@ class Forecaster:
             self.quantiles,
             progress,
         )
+        scores.attrs["summary"] = first.summary
         return scores.set_axis(pd.Index(names.targets, name="target"))
 
     def plot(
@@ -250,8 +251,10 @@ class Forecaster:
     def plot_components(
         self, history: Any = None, *, target: Any = None, series: Any = None
     ) -> Any:
-        """Draws the filter's level, trend and each period over a history, and returns the
-        figure. By default the history is the stored rows, and the target and the series are
+        """Draws the filter's level and trend over a history, and the last cycles of each
+        period, and returns the figure.
+
+        By default the history is the stored rows, and the target and the series are
         the first.
         """
         from ._plot import draw_components

@@ -49,7 +49,7 @@ class Memory(NamedTuple):
         groups = [(0.0, [1 / time], [0.0], [0.8 / len(times)]) for time in times]
         for length, harmonics in periods:
             k = np.array(harmonics)
-            share = 0.3 * (0.3 if len(k) < k[-1] else 1) / k / np.sum(1 / k)
+            share = 0.6 * (0.3 if len(k) < k[-1] else 1) / k / np.sum(1 / k)
             for cycles in (4, 64):
                 decays = np.full(len(k), 1 / (cycles * length))
                 groups.append(
@@ -164,7 +164,8 @@ def advance(
         edges = np.concatenate([[start], later[later < stop], [stop]])
         active = owners[edges[:-1]]
         states = readings.means, covariances, readings.sums
-        with jax.enable_x64(True):
+        # Small steps in turn are a CPU's work, even where there is a GPU.
+        with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
             results = _run_block(
                 _kalman(
                     *(a.tobytes() for a in memory[:3]),
@@ -208,7 +209,9 @@ def _kalman(
     rates, turns, sizes = map(np.frombuffer, (decays, frequencies, variances))
     parts = [_pairs(rates, turns, 0), _pairs(np.array([slow]), np.zeros(1), 1)]
     # The block holds the slope divided by its decay rate.
-    diffusion = np.append(np.repeat(2 * rates * sizes, 2), [0.1 / time, time**-3 / slow**2])
+    diffusion = np.append(
+        np.repeat(2 * rates * sizes, 2), [0.1 / time, 30 * time**-3 / slow**2]
+    )
     readout = np.tile([[1.0, 0.0]], len(rates) + 1)
     return KalmanFilter(BlockDiagonal(parts), readout, diffusion=diffusion, noise=_NOISE)
 

@@ -3,6 +3,7 @@
 Tables come with their times in ticks, and everything inside is in typical steps.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -182,10 +183,11 @@ class Model(NamedTuple):
         owners = (series[:, None] * count + np.arange(count)).ravel()
         targets, times = owners % count, np.repeat(ticks / step, count)
         reading = state.readings.take(owners)
-        seen = features(
-            self.filter.memory, self.channels, self.horizon, reading, targets, times
+        memory, leads = self.filter.memory, times - reading.time
+        seen_at = functools.partial(
+            features, memory, self.channels, self.horizon, reading, targets
         )
-        leads = times - reading.time
+        seen = seen_at(times)
         weights = hats(leads, self.horizon)
         heads = seen.last[:, None] + seen.unit[:, None] * self.readout(
             seen, weights, targets
@@ -198,19 +200,25 @@ class Model(NamedTuple):
             heads += self.network.shares[targets] * (own - heads)
         heads += self.filter.known(known).reshape(-1, 1)
 
-        beyond = leads / self.reach[targets]
-        widths = (
-            self.spread(seen, weights, targets)
-            * (seen.unit * np.sqrt(np.maximum(beyond, 1)))[:, None]
-        )
-        results = np.hstack([heads, heads[:, 1:] + widths])
+        # Past the longest lead in training, the intervals there widen as a random walk's,
+        # and by as much again as the trend has moved the forecast since.
+        reach = self.reach[targets]
+        beyond, growth = leads > reach * (1 + 1e-9), 1.0
+        if beyond.any():
+            seen = seen_at(np.minimum(times, reading.time + reach))
+            excess = np.maximum(leads - reach, 0)
+            drift = self.readout.trust[targets, 1] * memory.trend(reading.means)[1] * excess
+            growth = np.sqrt(1 + excess / reach + (drift / (seen.unit * seen.typical)) ** 2)
         lowest = state.lowest[series].ravel()
         is_positive = np.where(np.isnan(lowest), self.is_positive[targets], lowest >= 0)
-        results[is_positive] = np.maximum(results[is_positive], 0)
+        floor = np.where(is_positive, 0, -np.inf)[:, None]
+        heads = np.where(beyond[:, None], np.maximum(heads, floor), heads)
+        widths = self.spread(seen, weights, targets) * (seen.unit * growth)[:, None]
+        results = np.maximum(np.hstack([heads, heads[:, 1:] + widths]), floor)
         results = results.reshape(len(series), count, -1)
         return Forecast(
             results[..., 0],
             results[..., 1],
             results[..., 2:],
-            beyond.reshape(-1, count) <= 1 + 1e-9,
+            ~beyond.reshape(-1, count),
         )

@@ -60,7 +60,9 @@ def find_periods(
         lines = [k / length for k in (1, 2, 3) if length / k > 1.9 * max(closest, 1)]
         if lines and length * spectrum.resolution * _LEAST_CYCLES < 1:
             surprises = np.array([spectrum.at(line) for line in lines])
-            if max(_together(surprises), surprises.max() - 1) > 4:
+            # A few cycles can never give much evidence.
+            needed = 4 if length * spectrum.resolution > 1 / 6 else 5.5
+            if max(_together(surprises), surprises.max() - 1) > needed:
                 accept(length)
 
     found = _free_lines(spectrum, periods, _MOST_PERIODS - len(periods))
@@ -83,9 +85,9 @@ def _free_lines(spectrum: _Spectrum, periods: Sequence[Period], most: int) -> li
 
     def is_harmonic(frequency: float, length: float, highest: int) -> bool:
         k = round(frequency * length)
-        return 1 <= k <= highest and abs(frequency - k / length) < max(
-            3 * resolution, 0.06 / length
-        )
+        # A strong line leaks into its neighbours, and the first few are the strong ones.
+        width = max((8 if k <= 4 else 3) * resolution, 0.06 / length)
+        return 1 <= k <= highest and abs(frequency - k / length) < width
 
     def is_line(frequency: float, length: float) -> bool:
         miss = abs(frequency - round(frequency * length) / length)

@@ -12,7 +12,7 @@ from ._known import carried_forward
 from ._model import Forecast, State, feed
 from ._table import Table
 
-_MOST_PANELS = 8
+_MOST_PANELS, _CYCLES = 8, 6
 
 
 def draw_forecast(
@@ -28,9 +28,7 @@ def draw_forecast(
     panels = [
         (code, k) for code in np.unique(series)[:_MOST_PANELS] for k in range(len(targets))
     ]
-    axes = (
-        _panels(min(len(panels), _MOST_PANELS), 2.8, False) if ax is None else np.ravel(ax)
-    )
+    axes = _panels(min(len(panels), _MOST_PANELS), 2.8) if ax is None else np.ravel(ax)
     for ax, (code, target) in zip(axes, panels, strict=False):
         rows = np.flatnonzero(series == code)
         rows = rows[np.argsort(times[rows])]
@@ -38,7 +36,15 @@ def draw_forecast(
         past = past.take((past.series == code) & ~np.isnan(past.values[:, target]))
         shown = max(np.sum(past.times >= end - 4 * (times[rows[-1]] - end)), 30)
         x, y = clock.stamps(past.times[-shown:]), past.values[-shown:, target]
-        ax.plot(x, y, ".-", color="0.25", linewidth=0.5, markersize=2.5, label="History")
+        ax.plot(
+            x,
+            y,
+            ".-",
+            color="0.25",
+            linewidth=0.5,
+            markersize=3 if len(y) > 30 else 8,
+            label="History",
+        )
         x, marker = clock.stamps(times[rows]), "o" if len(rows) < 3 else None
         ax.plot(x, forecast.median[rows, target], color="C0", marker=marker, label="Median")
         for k in range(len(levels) // 2):
@@ -48,7 +54,7 @@ def draw_forecast(
             ax.fill_between(
                 x, low, high, color="C0", alpha=0.22, linewidth=width, label=label
             )
-        _label(ax, clock, targets[target], history.labels[code])
+        _label(ax, clock, targets[target], _title(fitted, history.labels[code]))
     axes[0].legend(loc="upper left", fontsize="small", ncols=3)
     axes[-1].set_xlabel(str(fitted.columns.time), parse_math=False)
     return axes[0].figure
@@ -72,15 +78,17 @@ def draw_components(fitted: Any, table: Table, target: int, label: Any) -> Any:
     )
     x, horizon = clock.stamps(table.times), fitted.model.horizon
 
-    axes = _panels(2 + len(model.periods), 1.9, True)
+    memory = model.memory
+    is_lasting = (memory.frequencies == 0) & (memory.decays * horizon < 1)
+    level = readings.first + level + groups[:, memory.groups[is_lasting]].sum(axis=1)
+    axes = _panels(2 + len(model.periods), 1.9)
+    axes[1].sharex(axes[0])
     axes[0].plot(
         x, table.values[:, target], ".", color="0.7", markersize=2, label="History"
     )
-    axes[0].plot(
-        x, readings.first + level + groups[:, lengths == 0].sum(axis=1), label="Level"
-    )
+    axes[0].plot(x, level, label="Level")
     axes[0].legend(loc="upper left", fontsize="small", ncols=2)
-    _label(axes[0], clock, fitted.columns.targets[target], label)
+    _label(axes[0], clock, fitted.columns.targets[target], _title(fitted, label))
     axes[1].plot(x, slope * horizon)
     # The first slopes are guesses from a few values, and would flatten all the rest.
     settled = slope[len(slope) // 10 :] * horizon
@@ -88,23 +96,27 @@ def draw_components(fitted: Any, table: Table, target: int, label: Any) -> Any:
         axes[1].set_ylim(settled.min() - room, settled.max() + room)
     _label(axes[1], clock, f"Trend, per\n{clock.describe(horizon * model.step)}")
     for ax, period in zip(axes[2:], model.periods, strict=True):
-        ax.plot(x, groups[:, lengths == period].sum(axis=1), linewidth=0.7)
+        shown = table.times >= table.times[-1] - _CYCLES * period
+        ax.plot(x[shown], groups[shown][:, lengths == period].sum(axis=1), linewidth=1)
         _label(ax, clock, f"Period of\n{clock.describe(period)}")
     axes[-1].set_xlabel(str(fitted.columns.time), parse_math=False)
     return axes[0].figure
 
 
-def _panels(count: int, height: float, is_shared: bool) -> Any:
+def _panels(count: int, height: float) -> Any:
     size = (10, 1.2 + height * count)
-    return pyplot.subplots(
-        count, figsize=size, sharex=is_shared, squeeze=False, layout="constrained"
-    )[1][:, 0]
+    return pyplot.subplots(count, figsize=size, squeeze=False, layout="constrained")[1][
+        :, 0
+    ]
 
 
-def _label(ax: Axes, clock: Clock, name: Any, series: Any = None) -> None:
+def _title(fitted: Any, label: Any) -> str:
+    return "" if label is None else f"{fitted.columns.series} {label}"
+
+
+def _label(ax: Axes, clock: Clock, name: Any, title: str = "") -> None:
     ax.set_ylabel(str(name), parse_math=False)
-    if series is not None:
-        ax.set_title(str(series), loc="left", fontsize="medium", parse_math=False)
+    ax.set_title(title, loc="left", fontsize="medium", parse_math=False)
     if clock.unit is not None:
         zone = clock.stamps(np.zeros(1))[0].tz
         locator = matplotlib.dates.AutoDateLocator(tz=zone)
@@ -112,4 +124,4 @@ def _label(ax: Axes, clock: Clock, name: Any, series: Any = None) -> None:
         ax.xaxis.set_major_formatter(
             matplotlib.dates.ConciseDateFormatter(locator, tz=zone)
         )
-    ax.margins(x=0.01)
+    ax.margins(x=0.01, y=0.12)

@@ -10,7 +10,7 @@ from ._features import KNOTS, Column, Features, Matrix
 
 FOLDS, BLOCKS = 5, 20
 _CAUTION = 0.5  # in standard errors
-_RIDGES = np.array([1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1, 0.3, 1, 3, 10, np.inf])
+_RIDGES = np.array([np.inf, 10, 3, 1, 0.3, 0.1, 3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5])
 _Index = Int[np.ndarray, " rows"]
 Heads = Float[np.ndarray, "rows 2"]  # the mean and the median
 
@@ -48,7 +48,7 @@ def fit_readout(
     """
     sizes = np.sqrt(np.mean(seen.linear**2, axis=0))
     sizes = np.where(sizes > 1e-9, sizes, np.inf)
-    problem = _Folds(seen.linear / sizes, hats, targets, blocks * FOLDS // BLOCKS, count)
+    problem = _Folds(seen.linear / sizes, hats, targets, blocks, count)
     errors = changes - seen.filtered
     fits = [problem.solve(errors, np.ones(len(errors)), 2)]
     # Reweighting takes least squares towards the median.
@@ -83,24 +83,29 @@ def shares(
                     for o in options
                 ]
             )
-            excess = losses - losses[np.argmin(losses.sum(axis=1))]
-            doubt = np.sqrt(BLOCKS) * excess.std(axis=1)
-            result[target, head] = options[
-                np.argmax(excess.sum(axis=1) <= _CAUTION * doubt)
-            ]
+            result[target, head] = options[_first_as_good(losses)]
     return result
+
+
+def _first_as_good(losses: Float[np.ndarray, "options blocks"]) -> int:
+    """The first option that the differences between blocks cannot tell from the best."""
+    excess = losses - losses[np.argmin(losses.sum(axis=1))]
+    return int(
+        np.argmax(excess.sum(axis=1) <= _CAUTION * np.sqrt(BLOCKS) * excess.std(axis=1))
+    )
 
 
 class _Folds:
     """Ridge regressions with each fold left out: one for all targets, then one for each."""
 
     def __init__(
-        self, linear: Matrix, hats: Matrix, targets: _Index, folds: _Index, count: int
+        self, linear: Matrix, hats: Matrix, targets: _Index, blocks: _Index, count: int
     ):
         self.design, self.count = (
             _expand(linear.astype(np.float32), hats.astype(np.float32)),
             count,
         )
+        self.blocks, folds = blocks, blocks * FOLDS // BLOCKS
         edges = np.searchsorted(targets * FOLDS + folds, np.arange(count * FOLDS + 1))
         self.parts = [slice(*edge) for edge in itertools.pairwise(edges)]
 
@@ -127,9 +132,10 @@ class _Folds:
                 vectors.mT @ right / (values[..., None] + ridges)
             )
             predictions = self._predict(options)
-            losses = np.sum(np.abs(errors[:, None] - predictions) ** power, axis=0)
-            # Of ridges that do about equally well, the strongest.
-            best = np.flatnonzero(losses <= 1.001 * losses.min())[-1]
+            misses = np.abs(errors[:, None] - predictions) ** power
+            best = _first_as_good(
+                np.array([np.bincount(self.blocks, m, BLOCKS) for m in misses.T])
+            )
             found, held_out = options[..., best], predictions[:, best]
         return found[:, -1], held_out  # pyright: ignore[reportPossiblyUnboundVariable]
 

@@ -54,8 +54,9 @@ def fit_spread(
 
     quantiles = np.empty((count, KNOTS, len(levels)))
     for target, number in enumerate(independent):
-        # Conformal ranks: few errors understate the tails of the next one.
-        wanted = 0.5 + (np.array(levels) - 0.5) * (1 + 2 / number)
+        # Conformal ranks, since few errors understate the tails of the next one, and a
+        # little more, since folds have data on both sides and the future will not.
+        wanted = 0.5 + (np.array(levels) - 0.5) * (1.02 + 2 / number)
         inside = np.clip(wanted, 0.5 / max(number, 4), 1 - 0.5 / max(number, 4))
         stretch = scipy.special.ndtri(levels) / np.where(
             inside == 0.5, 1, scipy.special.ndtri(inside)
@@ -86,4 +87,4 @@ def _fit_size(
     return weights
 
 
-_PULL = 5.0
+_PULL = 30.0

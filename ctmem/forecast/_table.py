@@ -117,7 +117,7 @@ def choose_columns(
 
     if time is None:
         dates = [name for name, dtype in frame.dtypes.items() if dtype.kind == "M"]
-        time = dates[0] if len(dates) == 1 else "time"
+        time = frame.attrs.get("time", dates[0] if len(dates) == 1 else "time")
     (time,), known = find_all([time]), find_all(known)
     series = None if series is None else find_all([series])[0]
     if targets is None:
@@ -175,9 +175,15 @@ def series_codes(
     places = {label: place for place, label in enumerate(labels)}
     new = [label for label in map(_label, found) if label not in places]
     # Sorted, so that the order of the rows changes nothing.
-    for label in sorted(new, key=lambda label: (isinstance(label, str), label)):
+    for label in sorted(new, key=_natural):
         places.setdefault(label, len(places))
     return np.array([places[_label(label)] for label in found], int)[codes], list(places)
+
+
+def _natural(label: Any) -> tuple[Any, ...]:
+    """Numbers by size, even as text, so that a file and its frame agree."""
+    is_number = not isinstance(label, str) or label.isdecimal()
+    return not is_number, float(label) if is_number else 0, str(label)
 
 
 def without_empty_rows(frame: pd.DataFrame, columns: Columns) -> pd.DataFrame:
