@@ -14,6 +14,13 @@ nav:
       - Fractional memory: fractional.md
       - Cyclic memory: cyclic.md
       - Your own generator: generators.md
+  - Forecasting:
+      - In Python: forecasting.md
+      - The command: command.md
+  - System identification: identification.md
+  - Diffrax and queries: ode.md
+  - Analysis and plots: analysis.md
+  - Model files: files.md
   - Accuracy and limits: accuracy.md
   - Speed: speed.md
   - Architecture: architecture.md
@@ -21,6 +28,9 @@ nav:
       - Layers: api/layers.md
       - Generators: api/generators.md
       - Penalties: api/penalties.md
+      - Identification and training: api/identification.md
+      - Forecasting: api/forecasting.md
+      - Analysis and plots: api/analysis.md
       - Helpers: api/helpers.md
 
 markdown_extensions:

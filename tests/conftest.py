@@ -1,9 +1,11 @@
 import hypothesis
 import jax
 import jaxtyping
+import matplotlib
 import numpy as np
 import pytest
 
+matplotlib.use("agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 

@@ -13,7 +13,6 @@ from . import plants, reference
 from .cases import CASES, WIDTH
 from .helpers import assert_close
 
-matplotlib.use("agg")
 KEY = jr.key(0)
 NAMED = {case.name: case for case in CASES}
 

@@ -8,10 +8,12 @@ import subprocess
 import sys
 import textwrap
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 
 import ctmem
@@ -25,11 +27,18 @@ def code_in(text):
 
 
 PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if code_in(p.read_text())]
-PUBLIC = {n: value for n, value in vars(ctmem).items() if n[0] != "_" and callable(value)}
+PUBLIC = {
+    f"{module.__name__}.{name}": value
+    for module in (ctmem, ctmem.forecast, ctmem.plot)
+    for name, value in vars(module).items()
+    if name in getattr(module, "__all__", [name]) and name[0] != "_" and callable(value)
+}
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
-def test_pages(page):
+def test_pages(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     with jax.numpy_rank_promotion("allow"):
         exec(code_in(page.read_text()), {"__name__": "page"})
 
@@ -37,15 +46,18 @@ def test_pages(page):
 @pytest.mark.parametrize(
     "name", [n for n, value in PUBLIC.items() if code_in(value.__doc__)]
 )
-def test_docstrings(name):
+def test_docstrings(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"jnp": jax.numpy, "jr": jax.random, "np": np, "eqx": eqx, "__name__": "page"}
-    modules = {module.__name__: module for module in (ctmem, functools, jax, optax)}
-    exec(code_in(inspect.getdoc(PUBLIC[name])), names | modules)
+    modules = {
+        module.__name__: module for module in (ctmem, diffrax, functools, jax, optax)
+    }
+    exec(code_in(inspect.getdoc(PUBLIC[name])), names | modules | {"pd": pd})
 
 
 def test_every_public_name_is_in_the_reference():
     text = "".join(page.read_text() for page in ROOT.glob("docs/api/*.md"))
-    assert set(re.findall(r"^::: ctmem\.(\w+)$", text, re.MULTILINE)) == set(PUBLIC)
+    assert set(re.findall(r"^::: (\S+)$", text, re.MULTILINE)) == set(PUBLIC)
 
 
 def python(*arguments):
@@ -55,7 +67,7 @@ def python(*arguments):
     ).stdout
 
 
-def test_the_demo_beats_the_naive_forecasts(tmp_path):
+def test_the_stack_example_beats_the_naive_forecasts(tmp_path):
     output = python("examples/co2.py", "--updates", 200, "--plot", tmp_path / "co2.png")
     errors = {name: float(e) for name, e in re.findall(r"  (\S.*?) +([\d.]+) ppm", output)}
     assert errors["ctmem Stack"] < min(errors["Last value"], errors["Seasonal naive"]) / 2
@@ -72,6 +84,11 @@ def test_the_cyclic_example_learns_under_its_cap():
     after, before, highest, cap = map(float, numbers[:4])
     assert after < before / 10
     assert 0 < highest <= cap
+
+
+def test_the_battery_example_improves_on_its_linear_fit():
+    linear, trained = map(float, re.findall(r"([\d.]+) mV", python("examples/battery.py")))
+    assert trained < min(linear / 3, 5)
 
 
 def test_importing_loads_no_table_or_plot_library():

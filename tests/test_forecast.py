@@ -14,7 +14,6 @@ from ctmem.forecast import Forecaster
 from .helpers import assert_close
 from .plants import leader_and_follower, noise
 
-matplotlib.use("agg")
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 START = pd.Timestamp("2024-01-01")
 

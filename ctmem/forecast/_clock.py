@@ -160,7 +160,7 @@ class Cadence(NamedTuple):
             return cls(float(f"{step:.10g}"), 0, False)
         stamps: Any = clock.stamps(offsets[-10_000:])
         is_monthly = days >= 28 and (stamps.is_month_end.all() or stamps.day.nunique() == 1)
-        weekdays = set(stamps.dayofweek)
+        weekdays = set(stamps.day_of_week)
         skips = (
             days <= 1
             and weekdays == set(range(5))
@@ -199,7 +199,9 @@ class Cadence(NamedTuple):
         if self.skips_weekends:
             stamps: Any = clock.stamps(offsets)
             offsets = (
-                offsets[stamps.dayofweek < 5] if (stamps.dayofweek < 5).any() else offsets
+                offsets[stamps.day_of_week < 5]
+                if (stamps.day_of_week < 5).any()
+                else offsets
             )
         return offsets
 

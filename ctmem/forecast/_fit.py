@@ -119,6 +119,7 @@ def fit(
             pairs.targets[held],
             pairs.series[held] // BLOCKS % BLOCKS,
             size,
+            pooled=True,
         )
         network = network._replace(shares=found) if found.any() else None
         if network is not None:

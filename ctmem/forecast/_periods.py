@@ -135,6 +135,8 @@ def _spectrum(times: _Values, values: _Values) -> _Spectrum | None:
     )
     # Differences flatten the spectrum of a wandering series, and remove a trend.
     changes = np.diff(np.interp(times[0] + step * np.arange(count), centres, means))
+    if np.var(np.diff(changes)) < 0.1 * np.var(changes):
+        changes = np.diff(changes, prepend=changes[0])  # for a slope that wanders too
     edge = (
         np.minimum(np.arange(count - 1) + 0.5, count - 1.5 - np.arange(count - 1)) / count
     )
@@ -146,19 +148,25 @@ def _spectrum(times: _Values, values: _Values) -> _Spectrum | None:
 
     # In bins of the unpadded transform, which are about independent.
     bins, knots = np.arange(len(power)) * count / size, np.geomspace(1, count / 2, 60)
-    lows, highs = (
-        np.searchsorted(bins, knots + side * np.maximum(0.6 * knots, 12))
-        for side in (-1, 1)
+
+    def background(halves: _Values) -> tuple[_Values, _Values]:
+        lows, highs = np.searchsorted(bins, [np.maximum(knots - halves, 1), knots + halves])
+        medians = [
+            np.median(power[low:high]) for low, high in zip(lows, highs, strict=True)
+        ]
+        return np.array(medians) / math.log(2), (highs - lows) / _OVERSAMPLING
+
+    # A wide window sees round a broad peak, and a narrow one follows a steep slope.
+    wide, _ = background(np.maximum(0.6 * knots, 12))
+    narrow, sizes = background(
+        np.where(knots < 8, 12, np.clip(0.6 * knots, 0, np.maximum(0.15 * knots, 16)))
     )
-    lows = np.maximum(lows, _OVERSAMPLING)
-    medians = [np.median(power[low:high]) for low, high in zip(lows, highs, strict=True)]
-    floor = np.maximum(
-        np.array(medians) / math.log(2),
-        1e-5 * power.max() * (knots / count) ** 2 + 1e-8 * power.max(),
+    leakage = power.max() * (1e-5 * (knots / count) ** 2 + 1e-8)
+    power = power / np.exp(
+        np.interp(bins, knots, np.log(np.max([wide, narrow, leakage], axis=0)))
     )
-    power = power / np.exp(np.interp(bins, knots, np.log(floor)))
     # A median of few bins is itself uncertain, which gives the ratio a heavier tail.
-    freedom = np.interp(bins, knots, 0.4 * (highs - lows) / _OVERSAMPLING)
+    freedom = np.interp(bins, knots, 0.45 * np.maximum(sizes, 16))
     surprise = freedom * np.log1p(power / freedom)
     return _Spectrum(bins / (count * step), surprise, power, 1 / (count * step))
 

@@ -19,15 +19,17 @@ class Readout(NamedTuple):
     """For the mean and the median: `trust` × (the filter's change + a correction)."""
 
     weights: Float[np.ndarray, "targets knots features 2"]
+    limits: Float[np.ndarray, " targets"]  # twice the most that training had to correct
     trust: Float[np.ndarray, "targets 2"]  # 0 is the last value
 
     def __call__(self, seen: Features, hats: Matrix, targets: _Index) -> Heads:
         changes = np.empty((len(targets), 2))
         for target in np.unique(targets):
             rows = targets == target
-            changes[rows] = _expand(seen.linear[rows], hats[rows]) @ self.weights[
-                target
-            ].reshape(-1, 2)
+            weights, limit = self.weights[target].reshape(-1, 2), self.limits[target]
+            changes[rows] = np.clip(
+                _expand(seen.linear[rows], hats[rows]) @ weights, -limit, limit
+            )
         return self.trust[targets] * (seen.filtered[:, None] + changes)
 
 
@@ -60,30 +62,45 @@ def fit_readout(
     weights, held_out = (
         np.stack(parts, axis=-1) for parts in zip(fits[0], fits[-1], strict=True)
     )
-    held_out += seen.filtered[:, None]
+    limits = np.zeros(count)
+    np.maximum.at(limits, targets, 2 * np.abs(errors))
+    held_out = (
+        np.clip(held_out, -limits[targets, None], limits[targets, None])
+        + seen.filtered[:, None]
+    )
     trust = shares(np.zeros_like(held_out), held_out, changes, targets, blocks, count)
     weights = weights.reshape(count, KNOTS, -1, 2) / sizes[:, None]
-    return Readout(weights, trust), trust[targets] * held_out
+    return Readout(weights, limits, trust), trust[targets] * held_out
 
 
 def shares(
-    simple: Heads, rival: Heads, truth: Column, targets: _Index, blocks: _Index, count: int
+    simple: Heads,
+    rival: Heads,
+    truth: Column,
+    targets: _Index,
+    blocks: _Index,
+    count: int,
+    pooled: bool = False,
 ) -> Float[np.ndarray, "targets 2"]:
-    """How far to go from a simple forecast towards a rival: less than the best share by
-    its uncertainty, which the differences between blocks of time give.
+    """How far to go from a simple forecast towards a rival. Of the shares that are about as
+    good as the best, each target takes the least, or if `pooled` the nearest to that which
+    suits all targets together.
     """
     options, result = np.linspace(0, 1, 21), np.zeros((count, 2))
-    for target in np.unique(targets):
-        rows = targets == target
-        for head, power in enumerate((2, 1)):
-            miss, move = (truth - simple[:, head])[rows], (rival - simple)[rows, head]
-            losses = np.array(
-                [
-                    np.bincount(blocks[rows], np.abs(miss - o * move) ** power, BLOCKS)
-                    for o in options
-                ]
-            )
-            result[target, head] = options[_first_as_good(losses)]
+    cells, counts = targets * BLOCKS + blocks, np.bincount(targets, minlength=count)
+    for head, power in enumerate((2, 1)):
+        miss, move = truth - simple[:, head], rival[:, head] - simple[:, head]
+        sums = [
+            np.bincount(cells, np.abs(miss - o * move) ** power, count * BLOCKS)
+            for o in options
+        ]
+        losses = np.reshape(sums, (len(options), count, BLOCKS))
+        weights = counts / np.maximum(losses.sum(axis=2).min(axis=0), 1e-6 * counts + 1e-12)
+        start = options[_first_as_good(weights @ losses)] if pooled else 0
+        order = np.argsort(np.abs(options - start))
+        result[:, head] = [
+            options[order[_first_as_good(losses[order, k])]] for k in range(count)
+        ]
     return result
 
 
