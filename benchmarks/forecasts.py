@@ -124,7 +124,7 @@ def physionet(options: argparse.Namespace) -> None:
     """From the first 24 hours of a stay to the rest, beside GRU-D on the same splits."""
     table, scores = data.physionet(options.data_dir), {"ctmem": [], "GRU-D": []}
     names = [name for name in table if name not in ("stay", "time")]
-    for split in range(options.splits):
+    for split in options.splits:
         stays = np.random.default_rng(split).permutation(table["stay"].unique())
         parts = np.split(stays, [len(stays) * 3 // 5, len(stays) * 4 // 5])
         masks = [table["stay"].isin(part) for part in parts]
@@ -202,7 +202,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", choices=_STUDIES)
     data.add_arguments(parser)
     parser.add_argument("--stride", type=int, default=1, help="between ETTh1's windows")
-    parser.add_argument("--splits", type=int, default=5, help="of PhysioNet")
+    parser.add_argument(
+        "--splits", type=int, nargs="+", default=range(5), help="PhysioNet's seeds"
+    )
     parser.add_argument("--rate", type=float, default=3e-3, help="GRU-D's learning rate")
     parser.add_argument("--no-baseline", dest="baseline", action="store_false")
     parser.set_defaults(run=lambda options: _STUDIES[options.name](options))

@@ -86,7 +86,7 @@ def _free_lines(spectrum: _Spectrum, periods: Sequence[Period], most: int) -> li
     def is_harmonic(frequency: float, length: float, highest: int) -> bool:
         k = round(frequency * length)
         # A strong line leaks into its neighbours, and the first few are the strong ones.
-        width = max((8 if k <= 4 else 3) * resolution, 0.06 / length)
+        width = max((8 if k <= 4 else 3) * resolution, 0.06 / length * (k <= 64))
         return 1 <= k <= highest and abs(frequency - k / length) < width
 
     def is_line(frequency: float, length: float) -> bool:
@@ -98,7 +98,7 @@ def _free_lines(spectrum: _Spectrum, periods: Sequence[Period], most: int) -> li
         shift = (above - below) / min(2 * (above + below - 2 * top), -1e-12)
         frequency = float(frequencies[peak] - shift * frequencies[1])
         lengths = [period.length for period in periods] + found
-        if any(is_harmonic(frequency, length, 64) for length in lengths):
+        if any(is_harmonic(frequency, length, _MOST_POINTS) for length in lengths):
             continue
         # It may be a harmonic of a few times a known period, or of a weaker, slower line.
         longer = [
