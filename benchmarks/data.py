@@ -20,7 +20,7 @@ class Log(NamedTuple):
     dt: float | Float[np.ndarray, " time"]
 
     def cut(self, start: int, stop: int | None) -> "Log":
-        dt = self.dt if isinstance(self.dt, float) else self.dt[start:stop]
+        dt = self.dt[start:stop] if isinstance(self.dt, np.ndarray) else self.dt
         return Log(self.ys[start:stop], self.us[start:stop], dt)
 
 

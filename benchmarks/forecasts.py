@@ -85,7 +85,8 @@ def _rolled(table: pd.DataFrame, horizon: str, count: int) -> dict[str, float]:
 def cases(options: argparse.Namespace) -> None:
     """Five uneven series: errors over 20 origins, and coverage and latency over 200."""
     print(
-        "| Series | MAE | Chronos-2 | Pinball | Chronos-2 | Coverage | Fit, s | Update and predict, ms |"
+        "| Series | MAE | Chronos-2 | Pinball | Chronos-2 | Coverage | Fit, s | "
+        "Update and predict, ms |"
     )
     ratios = []
     for name, (table, horizon) in _uneven_series(options.data_dir).items():
@@ -174,7 +175,7 @@ def _fit_generated(series: int, rows: int, targets: int, gap: str, horizon: str)
     days = rng.exponential(pd.Timedelta(gap) / pd.Timedelta("1D"), (series, rows)).cumsum(
         axis=1
     )
-    columns = {"id": np.repeat(np.arange(series), rows)}
+    columns: Any = {"id": np.repeat(np.arange(series), rows)}
     columns["time"] = np.datetime64("2020-01-01") + (86400e3 * days.ravel()).astype(
         "m8[ms]"
     )

@@ -67,7 +67,7 @@ class _GRUD(eqx.Module):
 
         zeros = jnp.zeros_like(self.skip)
         (hidden, last, _), _ = lax.scan(step, (jnp.zeros(_HIDDEN), zeros, zeros), past)
-        # The last values go round the recurrence too, which it would otherwise have to store.
+        # The last values also go straight to the decoder, which helps.
         summary = jnp.concatenate([hidden, jnp.arcsinh(last)])
         return jax.vmap(
             lambda t: self.decoder(jnp.append(summary, t - 1)) + self.skip * last
@@ -120,13 +120,13 @@ def forecast(
     @eqx.filter_jit
     def score(model: _GRUD, data: Any) -> Array:
         return lax.map(
-            lambda rows: error(model, *rows, data[2]), data[:2], batch_size=128
+            lambda rows: error(model, rows[0], rows[1], data[2]), data[:2], batch_size=128
         ).mean()
 
     held, model = arrays(checked), _GRUD(len(names), jr.key(0))
     model, _ = ctmem.minimise(
-        loss, model, arrays(training), validate=lambda model: score(model, held), updates=2000,
-        check_every=100, patience=6, learning_rate=rate, key=jr.key(1),
+        loss, model, arrays(training), validate=lambda model: score(model, held),
+        updates=2000, check_every=100, patience=6, learning_rate=rate, key=jr.key(1),
     )  # fmt: skip
     stays = future["stay"].unique()
     at = padded(future, stays)[..., 0]

@@ -31,7 +31,8 @@ from ._numerics.bordered import solve_bordered
 from ._numerics.dtypes import cast, working_dtype
 from ._steps import as_real
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _Response = Float[np.ndarray, "*times out_size in_size"]
 _Step = float | int | None
 
@@ -182,7 +183,7 @@ def _steady_state(
         _null_spaces(J, dtype)[0].shape[1],
     )
     values = values[np.argsort(np.abs(values))][nullity:]
-    if (values.real >= -1e-14 * np.abs(values)).any():
+    if (np.real(values) >= -1e-14 * np.abs(values)).any():
         raise ValueError("No steady state exists, since a mode grows or swings for ever.")
     return np.asarray(system.C @ x + system.D @ u), x
 
@@ -208,7 +209,7 @@ def modes(layer: Any) -> ModeTable:
     values = np.asarray(_widened(generator).eigenvalues())
     # A solver may leave a real eigenvalue just below the axis, where it would be dropped.
     return ModeTable._of(
-        np.where(np.abs(values.imag) < 1e-14 * np.abs(values), values.real, values)
+        np.where(np.abs(np.imag(values)) < 1e-14 * np.abs(values), np.real(values), values)
     )
 
 
@@ -314,8 +315,8 @@ def _equilibrium(J: Array, drives: Array, dtype: np.dtype, terms: Any = None) ->
             "No steady state exists: the generator is singular, and the input drives its "
             "integrator without bound."
         )
-    borders, totals = jnp.asarray(np.stack([right, left])), jnp.zeros(left.shape[1])
-    return jax.vmap(lambda b: solve_bordered(J, *borders, -b, totals), 1, 1)(drives)
+    columns, rows, totals = jnp.asarray(right), jnp.asarray(left), jnp.zeros(left.shape[1])
+    return jax.vmap(lambda b: solve_bordered(J, columns, rows, -b, totals), 1, 1)(drives)
 
 
 def _null_spaces(J: Array, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

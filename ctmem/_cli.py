@@ -50,8 +50,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def command(name: str, run: Any, about: str, examples: str) -> Any:
         parser = commands.add_parser(
-            name, help=about, description=f"{about[0].upper()}{about[1:]}. Messages go to standard error.",
-            epilog=examples, formatter_class=argparse.RawDescriptionHelpFormatter,
+            name, help=about, epilog=examples,
+            description=f"{about[0].upper()}{about[1:]}. Messages go to standard error.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
         )  # fmt: skip
         parser.set_defaults(run=run)
         add = parser.add_argument
@@ -163,9 +164,7 @@ def _forecast(options: argparse.Namespace) -> None:
     _say(repr(model) if options.model is None else f"The model was fitted on:\n{model!r}")
     forecast = model.predict(history)
     if not forecast["calibrated"].all():
-        _say(
-            "The later intervals reach past any lead in the data, and are marked as not calibrated."
-        )
+        _say("Some leads are longer than any in the fit, and are marked as not calibrated.")
     _write(forecast, options.out)
     if options.save:
         save(options.save, model)
@@ -235,8 +234,8 @@ def _read(options: argparse.Namespace) -> pd.DataFrame:
     )
     if (name := table.attrs.get("series")) is not None and not options.average:
         raise ValueError(
-            f"Many rows share a time, and {name!r} tells them apart. Name the column of the "
-            "series with --series, or pass --average."
+            f"Many rows share a time, and {name!r} tells them apart. Name the series "
+            "column with --series, or pass --average."
         )
     return table
 

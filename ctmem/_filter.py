@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Real
+from jaxtyping import Array, Float
 
 from ._generators.base import AbstractGenerator
 from ._generators.block_diagonal import BlockDiagonal
@@ -77,7 +77,7 @@ class KalmanFilter(eqx.Module):
 
     def __init__(
         self,
-        generator: AbstractGenerator | Real[ArrayLike, "states states"],
+        generator: Any,
         readout: Any,
         *,
         diffusion: Any,
@@ -194,8 +194,12 @@ def _filter(arguments: tuple[KalmanFilter, Array, Array, Belief]) -> Filtered:
         return Belief(belief.mean[order], belief.covariance[order][:, order])
 
     rows, back = (ys, dt if dt.ndim else None), np.argsort(order)
-    state, (means, *outputs, densities) = lax.scan(advance, arranged(state, order), rows)
-    return Filtered(means[:, back], *outputs, densities.sum(), arranged(state, back))
+    state, (means, expected, variances, densities) = lax.scan(
+        advance, arranged(state, order), rows
+    )
+    return Filtered(
+        means[:, back], expected, variances, densities.sum(), arranged(state, back)
+    )
 
 
 def _dense_predictor(J: _Matrix, diffusion: _Matrix, longest: Any) -> Callable:

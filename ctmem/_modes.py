@@ -24,18 +24,18 @@ class ModeTable:
     @classmethod
     def _of(cls, eigenvalues: Any) -> "ModeTable":
         values = np.asarray(eigenvalues, complex)
-        values = values[values.imag >= 0]
-        return cls(values[np.lexsort((values.imag, -values.real))])
+        values = values[np.imag(values) >= 0]
+        return cls(values[np.lexsort((np.imag(values), -np.real(values)))])
 
     @property
     def rate(self) -> _Column:
         r"""$-\operatorname{Re}\lambda$, which is negative for a mode that grows."""
-        return 0.0 - self.eigenvalues.real
+        return 0.0 - np.real(self.eigenvalues)
 
     @property
     def frequency(self) -> _Column:
         r"""$\operatorname{Im}\lambda$, in radians."""
-        return np.abs(self.eigenvalues.imag)
+        return np.abs(np.imag(self.eigenvalues))
 
     @property
     def period(self) -> _Column:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Real
+from jaxtyping import Float, Real
 
 from ._steps import as_real, prepare_dt
 
@@ -102,7 +102,7 @@ def typical_step(records: Sequence[Record]) -> float:
     return float(np.median(steps[steps > 0]))
 
 
-def runs(flags: Bool[np.ndarray, " time"]) -> list[tuple[int, int]]:
+def runs(flags: Any) -> list[tuple[int, int]]:
     """The start and the stop of each stretch of True."""
     edges = np.flatnonzero(np.diff(flags, prepend=False, append=False)).tolist()
     return list(zip(edges[::2], edges[1::2], strict=True))

@@ -203,7 +203,9 @@ def _lines(response: np.ndarray, channels: Any) -> Iterator[tuple[str, np.ndarra
 def _unit_circle(ax: Axes, values: np.ndarray, step: str) -> Axes:
     angles = np.linspace(0, 2 * math.pi, 361)
     ax.plot(np.cos(angles), np.sin(angles), color="0.6", linewidth=1, label="Unit circle")
-    ax.scatter(values.real, values.imag, s=22, zorder=3, label=f"Eigenvalues of {step}")
+    ax.scatter(
+        np.real(values), np.imag(values), s=22, zorder=3, label=f"Eigenvalues of {step}"
+    )
     ax.set(xlabel="Re λ", ylabel="Im λ")
     ax.set_aspect("equal", adjustable="datalim")
     ax.legend(fontsize="small", loc="center")
@@ -213,7 +215,7 @@ def _unit_circle(ax: Axes, values: np.ndarray, step: str) -> Axes:
 def _cycle(ax: Axes, cycle: MarkovCycle) -> None:
     """Each mode in the colour of its sector, under that sector's bound."""
     values, sectors, gaps = cycle.spectrum(cycle.state_size)
-    rates, frequencies = -values.real, np.abs(values.imag)
+    rates, frequencies = -np.real(values), np.abs(np.imag(values))
     ax.axhline(float(cycle.frequency_bound()), color="0.6", linestyle=":", label="Bound Ω")
     ax.plot(rates, frequencies + gaps, "_-", color="0.3", linewidth=0.6, label="Envelope")
     ax.vlines(rates, frequencies, frequencies + gaps, color="0.85", linewidth=1, zorder=0)

@@ -13,6 +13,7 @@ import pandas as pd
 
 import ctmem
 from ctmem.forecast import Forecaster
+from ctmem.forecast._fitted import history_of
 
 from . import plants
 from .cases import CASES, with_open_gates
@@ -52,7 +53,7 @@ def _forecaster():
 def _panel():
     model = Forecaster(2).fit(plants.leader_and_follower(200, 6), series="id")
     # Only two series' states are kept, so that the file is small.
-    history = model._history_of(plants.leader_and_follower(2, 6))
+    history = history_of(model.fitted, plants.leader_and_follower(2, 6))
     model.fitted = model.fitted._replace(history=history)
     return model
 

@@ -211,10 +211,8 @@ def scan_ode(
         if signal is None:
             interval = Interval(lambda s: past.interpolate(u, dt, s), dt, method, False)
         else:
-            u, (start, span) = u[:-2], u[-2:]
-            interval = Interval(
-                lambda s: signal.evaluate(start + s * span), dt, method, True
-            )
+            evaluate, u, (start, span) = signal.evaluate, u[:-2], u[-2:]
+            interval = Interval(lambda s: evaluate(start + s * span), dt, method, True)
         state, y = advance(state, u, interval)
         return (state, past.push(u, dt)), y
 

@@ -34,7 +34,7 @@ def scan_queries(
         u: Array, dt: Array, start: Any, mask: Any = None, reset: Any = None
     ) -> Rows:
         own = None if signal is None else Signal(signal.evaluate, start[None], dt[None])
-        return Rows(*jax.tree.map(lambda a: a[None], (u, dt, mask, reset)), own)
+        return Rows(*jax.tree.map(lambda a: a[None], (u, dt, mask, reset)), signal=own)
 
     def advance(carry: Any, item: Any) -> tuple[Any, Any]:
         (state, past), (u, dt, _, mask, reset) = carry, item
@@ -47,7 +47,7 @@ def scan_queries(
     items = (us, dt, starts, rows.mask, rows.reset)
     first = jax.tree.map(lambda array: array[0], items)
     # Interpolation adds its past to the state, so the loop starts with the same structure.
-    state = run(one_row(*first[:3], jnp.array(False)), state)[1]
+    state = run(one_row(*first[:3], mask=jnp.array(False)), state)[1]
     _, stored = lax.scan(advance, (state, Past.empty(degree, us[0])), items)
     following = rows.following()
 

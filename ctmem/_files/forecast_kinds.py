@@ -2,7 +2,8 @@
 
 from ..forecast._clock import Cadence, Clock
 from ..forecast._features import Channels
-from ..forecast._forecaster import Fitted, Forecaster, History
+from ..forecast._fitted import Fitted, History
+from ..forecast._forecaster import Forecaster
 from ..forecast._known import Known
 from ..forecast._memory import Memory, Reading
 from ..forecast._model import Filter, Model, State

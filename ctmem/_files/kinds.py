@@ -22,9 +22,10 @@ from .._identify.dmdc import DMDcFit
 from .._layers.bidirectional import Bidirectional
 from .._layers.block import Block
 from .._layers.cyclic import CyclicMemory
-from .._layers.dmdc import DMDcMemory, Frame
+from .._layers.dmdc import DMDcMemory
 from .._layers.fractional import FractionalMemory
 from .._layers.fractional_rnn import FractionalRNN
+from .._layers.frame import Frame
 from .._layers.linear import LinearMemory
 from .._layers.perceptron import GatedPerceptron
 from .._layers.spectral import Pathway, SpectralMemory

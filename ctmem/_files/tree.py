@@ -161,7 +161,7 @@ _DTYPES |= {name: name for name in ("bool", "int32", "int64", "complex64", "comp
 
 def _restore(kind: str, array: np.ndarray, node: dict) -> Any:
     if kind == "key":
-        return jr.wrap_key_data(array, impl=str(node["impl"]))
+        return jr.wrap_key_data(jnp.asarray(array), impl=str(node["impl"]))
     if kind != "array":
         return array[()] if kind == "scalar" else array
     if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:

@@ -58,7 +58,7 @@ def fit_continuous(
         results = [_refine_in_stages(start, records, highest) for start in starts]
         errors = np.array([max(result.error, 1e-20) for result in results])
         width = sum(fit.D.shape)
-        best = results[least_worthwhile(errors, np.array(ranks), results[0].count, width)]
+        best = results[least_worthwhile(errors, np.array(ranks), results[0].size, width)]
         # Noise that drives the system has no free run to match, and would bias the poles.
         if fit.B.any() or best.error < 0.25:
             system = best.system

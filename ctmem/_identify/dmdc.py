@@ -58,7 +58,7 @@ class DMDcFit:
     def eigenvalues(self) -> Complex[np.ndarray, " rank"]:
         """Those of $A$, from the largest in modulus."""
         values = np.linalg.eigvals(self.A).astype(complex)
-        return values[np.lexsort((-values.imag, -np.abs(values)))]
+        return values[np.lexsort((-np.imag(values), -np.abs(values)))]
 
     def modes(self, dt: float | int = 1.0) -> ModeTable:
         """The rate, frequency and half-life of each mode, for rows that are `dt` apart."""

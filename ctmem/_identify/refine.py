@@ -25,7 +25,7 @@ _MOST_ENTRIES = 2**23  # of the Jacobian
 class Refined(NamedTuple):
     system: System  # with states of zero mean and unit covariance
     error: float  # the mean square
-    count: int  # of the values behind it
+    size: int  # the number of values behind it
 
 
 class _Modal(NamedTuple):
@@ -63,9 +63,9 @@ def refine(
     If that is None, only B and D move.
     """
     poles, vectors = np.linalg.eig(system.J)
-    kept = poles.imag >= 0
+    kept = np.imag(poles) >= 0
     B, C = np.linalg.solve(vectors, system.B)[kept], (system.C @ vectors)[:, kept]
-    real = poles.imag[kept] == 0
+    real = np.imag(poles)[kept] == 0
     B, C = np.where(real[:, None], B.real, B) + 0j, C * np.where(real, 1, 2) + 0j
     model = _Modal(poles[kept] + 0j, B, C, system.D)
     rows = _MOST_ENTRIES // (2 * sum(part.size for part in model) * len(C))
@@ -164,7 +164,9 @@ def _linearise(
         columns = jacobian[:, :, : 2 * len(model.poles) : 2]
         push = np.einsum("wvm,wv->m", columns, run.residuals)
         low, high = real_parts
-        columns *= np.where(push > 0, model.poles.real < high, model.poles.real > low)
+        columns *= np.where(
+            push > 0, np.real(model.poles) < high, np.real(model.poles) > low
+        )
     both = np.concatenate([jacobian, run.residuals[..., None]], axis=2)
     return triangular_factor([both.reshape(-1, both.shape[2])]), norms
 
@@ -187,8 +189,10 @@ def _move(
     changes = np.split(step.view(complex), np.cumsum([part.size for part in model])[:-1])
     poles, B, C, D = (p + c.reshape(p.shape) for p, c in zip(model, changes, strict=True))
     if real_parts is not None:
-        poles = np.clip(poles.real, *real_parts) + 1j * np.where(real, 0, poles.imag)
-    return _Modal(poles, B, C, D.real)
+        poles = np.clip(np.real(poles), *real_parts) + 1j * np.where(
+            real, 0, np.imag(poles)
+        )
+    return _Modal(poles, B, C, np.real(D))
 
 
 def _step(

@@ -176,7 +176,7 @@ class AbstractMemory(AbstractLayer):
                 "`queries` must come from `ctmem.locate(times, at)`, got "
                 f"{type(queries).__name__}."
             )
-        asked = _Queried(self, *map(jnp.asarray, queries), causal, check)
+        asked = _Queried(self, queries, causal, check)
         return enter(
             asked, us, dt, self._or_initial(state), mask, reset, method, check, None
         )[0]
@@ -193,6 +193,10 @@ class _Queried(AbstractLayer):
     leads: Array
     causal: bool
     check: bool
+
+    def __init__(self, layer: AbstractMemory, queries: Queries, causal: bool, check: bool):
+        self.layer, self.causal, self.check = layer, causal, check
+        self.indices, self.leads = map(jnp.asarray, queries)
 
     @property
     def in_size(self) -> int:

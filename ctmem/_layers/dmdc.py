@@ -1,13 +1,11 @@
-import math
 import warnings
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
-import scipy.linalg
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
@@ -32,29 +30,16 @@ from .._identify.continuous import fit_continuous
 from .._identify.system import System
 from .._numerics.dtypes import working_dtype
 from .._numerics.rounding import matmul
-from .._records import Record, Scaling, as_records, scalings, typical_step
+from .._records import Record, as_records, scalings, typical_step
 from .._steps import as_real
 from .base import AbstractLayer, AbstractMemory, Flags, Inputs, Key, Steps
 from .entry import enter
+from .frame import Frame, drive_rates, make_frame, plain_frame, rotations
 from .linear import random_weight
 from .perceptron import GatedPerceptron
 
 Stability = Literal["parametrised", "projection", "penalty"] | None
-_Numbers = tuple[float, ...]
 _Vector = Float[Array, " states"]
-
-
-class Frame(NamedTuple):
-    """The fixed numbers that make a layer's parameters of order 1."""
-
-    input_offset: _Numbers
-    input_scale: _Numbers
-    output_offset: _Numbers
-    output_scale: _Numbers
-    centre: _Numbers  # the mean state
-    rates: _Numbers  # per time unit, the drive that moves each state by about 1
-    noise: _Numbers  # for `warm_up`, the variance of each scaled output's error
-    disturbance: float  # and the share of a state's variance that no input explains
 
 
 class DMDcMemory(AbstractMemory):
@@ -134,8 +119,8 @@ class DMDcMemory(AbstractMemory):
         keys = jr.split(key, 5)
         self.stability = stability
         if _start is None:
-            J = _rotations(size, shortest / longest)
-            self.frame, self.mismatch = _plain_frame(J, inputs - 1, out_size), 0.0
+            J = rotations(size, shortest / longest)
+            self.frame, self.mismatch = plain_frame(J, inputs - 1, out_size), 0.0
             # The gain under which white noise gives states of order 1.
             gain = np.sqrt(-2 * np.diag(J)) / self.frame.rates
             mask = np.append(np.ones(inputs - 1), 0)
@@ -225,7 +210,7 @@ class DMDcMemory(AbstractMemory):
             )
 
         span = max(record.dt[1:].sum() for record in scaled)
-        frame = _frame(inputs, outputs, -fit.start, _rates(fit.system.J, 1 / span))
+        frame = make_frame(inputs, outputs, -fit.start, drive_rates(fit.system.J, 1 / span))
         return build(_with_noise(build(frame), fit.sample, unit))
 
     @property
@@ -333,7 +318,7 @@ class DMDcMemory(AbstractMemory):
     def _rates(self) -> _Vector:
         return self._fixed(self.frame.rates) / self.generator.time_unit
 
-    def _fixed(self, numbers: _Numbers) -> Float[Array, " _"]:
+    def _fixed(self, numbers: tuple[float, ...]) -> Float[Array, " _"]:
         return jnp.asarray(numbers, working_dtype(self))
 
     def _in_frame(self, values: Any, outputs: bool = False) -> Any:
@@ -375,35 +360,6 @@ class _Observer(AbstractLayer):
         return innovations if emit else None, LinearState(x)
 
 
-def _rotations(size: int, slowest: float) -> Float[np.ndarray, "states states"]:
-    """Damped rotations over the timescales, and one decay if `size` is odd."""
-    speeds = np.geomspace(slowest, 1, size // 2)
-    blocks = [[[-speed / 2, -speed], [speed, -speed / 2]] for speed in speeds]
-    return scipy.linalg.block_diag(*blocks, *[[[-math.sqrt(slowest)]]] * (size % 2))
-
-
-def _rates(
-    J: Float[np.ndarray, "states states"], slowest: float
-) -> Float[np.ndarray, " states"]:
-    """Between a state's decay rate, which limits a resonance, and its whole speed."""
-    decay, speed = np.abs(np.diag(J)), np.linalg.norm(J, axis=1)
-    return np.maximum(np.sqrt(np.maximum(decay, speed / 100) * speed), slowest)
-
-
-def _frame(
-    inputs: Scaling, outputs: Scaling, centre: np.ndarray, rates: np.ndarray
-) -> Frame:
-    noise = np.full(len(outputs.scale), 0.01)
-    return Frame(
-        *(tuple(a.tolist()) for a in (*inputs, *outputs, centre, rates, noise)), 0.01
-    )
-
-
-def _plain_frame(J: np.ndarray, in_size: int, out_size: int) -> Frame:
-    scalings = map(Scaling.identity, (in_size, out_size))
-    return _frame(*scalings, np.zeros(len(J)), _rates(J, 0.0))
-
-
 def _with_noise(layer: DMDcMemory, sample: Record, unit: float) -> Frame:
     """The frame with the noise levels under which the filter best predicts the sample."""
     dtype, frame = working_dtype(layer), layer.frame
@@ -416,7 +372,7 @@ def _with_noise(layer: DMDcMemory, sample: Record, unit: float) -> Frame:
             0
         ]
 
-    errors = np.asarray(jax.vmap(innovations)((ratios * frame.noise[0]).astype(dtype)))
+    errors = np.asarray(jax.vmap(innovations)(jnp.asarray(ratios * frame.noise[0], dtype)))
     errors = np.ma.masked_invalid(errors[:, len(rows) // 4 :])
     variances = np.maximum(np.mean(errors**2, axis=1).filled(1), 10 * np.finfo(dtype).eps)
     # The charge on each step up keeps a plant that needs no disturbance from getting one.

@@ -1,5 +1,6 @@
 """The one way into every layer: checks a user's arguments, and makes rows of them."""
 
+import typing
 from typing import Any
 
 import equinox as eqx
@@ -46,7 +47,7 @@ def enter(
     reset = as_flags("reset", reset, us.shape[:-1])
     check_option("check", check, (True, False))
     if isinstance(method, ODE):
-        method = eqx.tree_at(lambda m: m.throw, method, bool(check))
+        method = typing.cast(ODE, eqx.tree_at(lambda m: m.throw, method, bool(check)))
     dtype = working_dtype(layer, us, state)
     if us.dtype.kind in "iu":
         us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32

@@ -1,5 +1,4 @@
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
@@ -33,6 +32,6 @@ def step_with_noise(
         A = identity + change
         return (2 * change + change @ change, added + A @ added @ A.T), None
 
-    first, _ = lax.scan(add_term, (0 * scaled, step * diffusion), np.arange(14.0, 0, -1))
+    first, _ = lax.scan(add_term, (0 * scaled, step * diffusion), jnp.arange(14.0, 0, -1))
     (change, added), _ = scan_levels(double, first, None, levels)
     return identity + change, added

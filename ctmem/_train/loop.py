@@ -119,6 +119,7 @@ def minimise(
     weight = as_positive("stability_weight", stability_weight, or_zero=True)
     if optimiser is None:
         optimiser = _default_optimiser(as_positive("learning_rate", learning_rate), updates)
+    assert optimiser is not None
     # Strong types from the start, or the second call would compile again.
     model, data = jax.tree.map(_on_device, (model, data))
     parameters, rest = eqx.partition(model, eqx.is_inexact_array)
@@ -138,16 +139,15 @@ def minimise(
     checks, scores, logs, best = [0], [score(model)], [np.empty((0, 2))], 0
 
     def history() -> History:
-        return History(
-            *np.concatenate(logs).T, np.array(checks), np.array(scores), checks[best]
-        )
+        losses, norms = np.concatenate(logs).T
+        return History(losses, norms, np.array(checks), np.array(scores), checks[best])
 
     hidden = None if progress is None else not progress
     with tqdm(total=updates, desc="Training", unit="update", disable=hidden) as bar:
         while checks[-1] < updates and len(checks) - 1 - best < patience:
             count = min(every, updates - checks[-1])
             carry, log, finite = advance(
-                carry, data, key, *np.int32([checks[-1], count])[:, None]
+                carry, data, key, np.int32(checks[-1]), np.int32(count)
             )
             logs.append(np.asarray(log)[:count])
             if not (finite and np.isfinite(logs[-1]).all()):
@@ -197,14 +197,14 @@ def _compile(
     ) -> Any:
         def update(index: Array, state: Any) -> Any:
             (parameters, moments), log = state
-            batch_key = jr.fold_in(key, first[0] + index)
+            batch_key = jr.fold_in(key, first + index)
             value, slopes = jax.value_and_grad(objective)(parameters, data, batch_key)
             change, moments = optimiser.update(slopes, moments, parameters)
             parameters = project_stable(optax.apply_updates(parameters, change))
             entry = jnp.array([value, optax.tree.norm(slopes)], log.dtype)
             return (parameters, moments), log.at[index].set(entry)
 
-        carry, log = lax.fori_loop(0, count[0], update, (carry, jnp.zeros((most, 2))))
+        carry, log = lax.fori_loop(0, count, update, (carry, jnp.zeros((most, 2))))
         finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(carry[0])]
         return carry, log, jnp.array(finite).all()
 

@@ -190,7 +190,7 @@ def train(
     validate = None
     if held_out:
         checked = logs("validation", held_out)
-        validate = functools.partial(_score, checked, checked.tiles())
+        validate = functools.partial(_score, checked, jnp.asarray(checked.tiles()))
     return minimise(
         loss, model, logs("training", records), validate=validate, key=key, **options
     )

@@ -25,9 +25,10 @@ def choose_origins(
         start = min(
             first + 0.7 * np.ptp(times), max(last - horizon, first + 0.5 * np.ptp(times))
         )
+    assert start is not None
     if start > last:
         raise ValueError(
-            f"A backtest needs data over at least two horizons, {clock.describe(2 * horizon)}, "
+            f"A backtest needs data over two horizons, {clock.describe(2 * horizon)}, "
             f"and these span {clock.describe(float(np.ptp(times)))}."
         )
     return np.linspace(start, last, count)
@@ -103,7 +104,7 @@ def _nearest(
     origin: float,
     period: float,
 ) -> np.ndarray:
-    """The value nearest to the latest time of the same phase that is not after the origin."""
+    """The value nearest to the last time of the same phase before the origin."""
     wanted = times - period * np.ceil((times - origin) / period - 1e-9)
     before = last_not_after(past.owners, past.times, owners, wanted)
     before = np.where(before < 0, last, before)

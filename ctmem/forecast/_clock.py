@@ -221,8 +221,8 @@ def _epoch_unit(times: pd.Series) -> str:
         if times.min() >= 1e8 * count and times.max() < 5e9 * count:
             return unit
     raise ValueError(
-        f"The column {times.name!r} holds numbers such as {times.iloc[0]}, so `horizon` must "
-        "be a number in the same unit."
+        f"The column {times.name!r} holds numbers such as {times.iloc[0]}, so `horizon` "
+        "must be a number in the same unit."
     )
 
 

@@ -69,6 +69,7 @@ def _parse(text: pd.Series, dayfirst: bool | None) -> pd.Series:
             guess = None
         options: Any = {"errors": "coerce", "utc": is_zoned}
         spelled = ["ISO8601"] if re.match(r"\d{4}-\d", first) else [guess, "%b-%y", "%b %y"]
+        times = text
         for spelling in [*filter(None, spelled), "mixed"]:
             times = pd.to_datetime(
                 text, format=spelling, dayfirst=dayfirst and is_numbered, **options
@@ -87,7 +88,8 @@ def _parse(text: pd.Series, dayfirst: bool | None) -> pd.Series:
         and (times.dt.year > pd.Timestamp.now().year + 1).any()
     ):
         raise ValueError(
-            f"{text.name!r} has years of two digits, as in {first!r}, whose century is in doubt. Write them in full."
+            f"{text.name!r} has years of two digits, as in {first!r}, whose century is in "
+            "doubt. Write them in full."
         )
     if bad.any():
         row = int(np.argmax(bad.to_numpy()))
@@ -117,6 +119,6 @@ def _is_day_first(text: pd.Series) -> bool:
     example = text[parts[0] != parts[1]].iloc[0]
     raise AmbiguousDatesError(
         f"In {text.name!r}, {example!r} could have the day or the month first, and no row "
-        "settles it. Pass --dayfirst or --monthfirst (in Python, `read_table(dayfirst=)` or "
-        "`pd.to_datetime`)."
+        "settles it. Pass --dayfirst or --monthfirst (in Python, parse the column first, "
+        "or use `read_table`)."
     )

@@ -22,7 +22,7 @@ _MANY_SERIES, _SHORT_SERIES = 200, 256  # from which, and up to how many rows, f
 
 
 class _Pairs(NamedTuple):
-    """A value to forecast, and the last one before an origin. Sorted by target and block."""
+    """A value to forecast and the last before an origin, sorted by target and block."""
 
     later: _Index
     earlier: _Index  # or -1

@@ -1,50 +1,29 @@
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from .._arguments import as_size, check_option
 from . import _backtest
-from ._clock import DAY, YEAR, Cadence, Clock, as_horizon
-from ._dates import as_times
-from ._fit import fit
-from ._known import carried_forward
-from ._model import Model, State
+from ._clock import as_horizon
+from ._fitted import (
+    Fitted,
+    History,
+    fit_table,
+    history_of,
+    make_history,
+    read_data,
+    with_announced,
+)
+from ._model import Forecast
+from ._queries import check_later, inputs_at, queries
 from ._table import (
-    Columns,
-    Table,
     as_frame,
-    choose_columns,
-    find_column,
-    last_not_after,
     listed,
     read_rows,
-    series_codes,
-    without_empty_rows,
 )
-
-_LEAST_VALUES, _RECENT_ROWS = 10, 5000
-_MOST_FORECASTS = 50_000_000
-
-
-class History(NamedTuple):
-    """What is kept of the rows so far."""
-
-    labels: list[Any]  # of the series
-    state: State
-    recent: Table  # the last rows, for a plot
-    ahead: Table  # rows of known inputs after a series' last value
-
-
-class Fitted(NamedTuple):
-    columns: Columns
-    clock: Clock
-    cadence: Cadence
-    model: Model
-    history: History
-    summary: str
 
 
 @dataclasses.dataclass(init=False, repr=False, eq=False)
@@ -52,8 +31,8 @@ class Forecaster:
     """Forecasts series from their own time stamps, with no resampling and nothing to tune.
 
     Tables are pandas or polars frames, in any row order. NaN is a value that was not
-    observed, and rows that repeat a stamp are averaged. Printing a fitted model says what it
-    read and found. [`ctmem.save`][] keeps all of it, with its last 5,000 rows.
+    observed, and rows that repeat a stamp are averaged. Printing a fitted model says what
+    it read and found. [`ctmem.save`][] keeps all of it, with up to 5,000 recent rows.
 
     !!! example
 
@@ -118,7 +97,10 @@ class Forecaster:
         - `progress`: whether to show bars. None shows them on a terminal.
         """
         check_option("progress", progress, (None, False, True))
-        self.fitted = self._fit(*self._read(data, time, targets, series, known), progress)
+        read = read_data(self.is_duration, data, time, targets, series, known)
+        self.fitted = fit_table(
+            self.horizon, self.quantiles, self.seed, *read, progress=progress
+        )
         return self
 
     def update(self, rows: Any) -> "Forecaster":
@@ -132,10 +114,12 @@ class Forecaster:
             return self
         table, labels, _ = read_rows(frame, fitted.columns, clock, old.labels)
         ends = np.append(old.state.ends, np.full(len(labels) - len(old.labels), np.nan))
-        self._check_later("A new row", table.series, table.times, ends, labels)
-        table = _with_announced(table, old.ahead)
+        check_later(clock, "A new row", table.series, table.times, ends, labels)
+        table = with_announced(table, old.ahead)
         state = fitted.model.extend(old.state, table, len(labels))
-        self.fitted = fitted._replace(history=_history(labels, state, table, old.recent))
+        self.fitted = fitted._replace(
+            history=make_history(labels, state, table, old.recent)
+        )
         return self
 
     def predict(
@@ -159,10 +143,7 @@ class Forecaster:
         the fit saw.
         """
         fitted = self._fitted()
-        source = fitted.history if history is None else self._history_of(history)
-        series, times = self._queries(source, at)
-        inputs = self._inputs(source, known, series, times)
-        forecast = fitted.model.forecast(source.state, series, times, inputs)
+        source, series, times, forecast = self._forecast(history, at, known)
         targets = fitted.columns.targets
         rows = np.repeat(np.arange(len(times)), len(targets))
         columns = {
@@ -199,11 +180,13 @@ class Forecaster:
 
         A row for each target: the `mae` of the median; `last_value_mae`;
         `seasonal_naive_mae`, for the best of the periods found; the mean `pinball` loss;
-        the `coverage` of the widest interval; the `points` scored; and a `verdict` in words.
+        the `coverage` of the widest interval; the `points` scored; and a `verdict`.
         """
         names = {"time": None, "targets": None, "series": None, "known": ()}
         names |= {} if self.fitted is None else self.fitted.columns._asdict()
-        names, clock, table, labels, _ = self._read(data, **(names | columns))
+        names, clock, table, labels, _ = read_data(
+            self.is_duration, data, **(names | columns)
+        )
         horizon, start = self.horizon * clock.second, None
         if self.fitted is not None:
             end = np.nanmax(self.fitted.history.state.ends, keepdims=True)
@@ -217,7 +200,17 @@ class Forecaster:
         numbers = np.argsort(np.append(codes, np.setdiff1d(np.arange(len(labels)), codes)))
         table, early = (t._replace(series=numbers[t.series]) for t in (table, early))
         table = table.take(np.lexsort((table.times, table.series)))
-        first = self._fit(names, clock, early, [None] * len(codes), 0, progress)
+        first = fit_table(
+            self.horizon,
+            self.quantiles,
+            self.seed,
+            names,
+            clock,
+            early,
+            [None] * len(codes),
+            0,
+            progress,
+        )
         scores = _backtest.score(
             first.model,
             first.history.state,
@@ -241,11 +234,7 @@ class Forecaster:
         from ._plot import draw_forecast
 
         fitted = self._fitted()
-        source = fitted.history if history is None else self._history_of(history)
-        series, times = self._queries(source, at)
-        forecast = fitted.model.forecast(
-            source.state, series, times, self._inputs(source, known, series, times)
-        )
+        source, series, times, forecast = self._forecast(history, at, known)
         return draw_forecast(fitted, source, series, times, forecast, self.quantiles, ax)
 
     def plot_components(
@@ -293,186 +282,16 @@ class Forecaster:
             raise ValueError("The forecaster is not fitted. Call `fit` first.")
         return self.fitted
 
-    def _read(
-        self, data: Any, time: Any, targets: Any, series: Any, known: Any
-    ) -> tuple[Columns, Clock, Table, list[Any], int]:
-        frame = as_frame(data)
-        columns = choose_columns(frame, time, targets, series, known)
-        frame = without_empty_rows(frame, columns)
-        if frame.empty:
-            raise ValueError("The table has no rows.")
-        name = find_column(frame, columns.time)
-        times = as_times(frame[name])
-        frame = frame.copy(deep=False)
-        frame[name], clock = times, Clock.of(times, self.is_duration)
-        return columns, clock, *read_rows(frame, columns, clock, [])
-
-    def _fit(
-        self,
-        columns: Columns,
-        clock: Clock,
-        table: Table,
-        labels: list[Any],
-        repeats: int,
-        progress: bool | None,
-    ) -> Fitted:
-        counts = np.sum(~np.isnan(np.hstack([table.values, table.known])), axis=0)
-        for name, count in zip((*columns.targets, *columns.known), counts, strict=True):
-            if count < _LEAST_VALUES:
-                raise ValueError(
-                    f"{name!r} has {count or 'no'} values at distinct times to fit on, and "
-                    f"needs at least {_LEAST_VALUES}."
-                )
-        seen = table.observed()
-        if len(gaps := seen.gaps()) < _LEAST_VALUES - 1:
-            raise ValueError(
-                "Too few series have more than one time. Is `series` the right column?"
-            )
-        horizon = self.horizon * clock.second
-        calendar = (
-            [clock.second * length for length in (DAY, 7 * DAY, YEAR)] if clock.unit else []
-        )
-        model, state = fit(
-            table, len(labels), horizon, calendar, self.quantiles, self.seed, progress
-        )
-        cadence = Cadence.of(clock, seen.times, model.filter.step)
-        first, last = clock.stamps(np.array([seen.times.min(), seen.times.max()]))
-        cells = np.isnan(table.values).sum()
-        periods = ", ".join(map(clock.describe, model.filter.periods)) or "none"
-        lines = [
-            f"Rows:     {len(table.times) + repeats:,}"
-            + f" in {len(labels):,} series" * (columns.series is not None)
-            + f", of which {repeats:,} repeat a time and were averaged" * bool(repeats),
-            f"Targets:  {listed(columns.targets)}"
-            + f", with {cells:,} values missing" * bool(cells),
-            f"Span:     {first} to {last}",
-            f"Gaps:     {clock.describe(gaps.min())} to {clock.describe(gaps.max())}, median {clock.describe(model.filter.step)}",
-            f"Periods:  {periods}",
-        ]
-        if model.network is not None:
-            lines.append(
-                f"Network:  helps {model.network.shares.any(axis=1).sum()} targets"
-            )
-        return Fitted(
-            columns, clock, cadence, model, _history(labels, state, table), "\n".join(lines)
-        )
-
-    def _history_of(self, data: Any) -> History:
+    def _forecast(
+        self, history: Any, at: Any, known: Any
+    ) -> tuple[History, np.ndarray, np.ndarray, Forecast]:
         fitted = self._fitted()
-        table, labels, _ = read_rows(as_frame(data), fitted.columns, fitted.clock, [])
-        if np.isnan(table.values).all():
-            raise ValueError("The history has no value of any target.")
-        return _history(labels, fitted.model.read(table, len(labels)), table)
-
-    def _queries(self, source: History, at: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The series and the time of each forecast."""
-        columns, clock, cadence = self._fitted()[:3]
-        ends = source.state.ends
-        (series,) = np.nonzero(~np.isnan(ends))
-        if hasattr(at, "columns"):
-            frame = as_frame(at)
-            at = frame[find_column(frame, columns.time)]
-            if columns.series in frame:
-                series, labels = series_codes(frame, columns.series, source.labels)
-                ends = np.append(ends, np.full(len(labels) - len(ends), np.nan))
-                if (unknown := np.isnan(ends[series])).any():
-                    raise ValueError(
-                        f"The series {labels[series[unknown][0]]!r} has no history."
-                    )
-                times = clock.offsets(at, "at")
-                self._check_later("A time in `at`", series, times, ends, labels)
-                return series, times
-        if at is None:
-            distinct, which = np.unique(ends[series], return_inverse=True)
-            grids = [
-                cadence.after(clock, end, self.horizon * clock.second) for end in distinct
-            ]
-            grids = [grids[k] for k in which]
-        else:
-            at = at.to_pandas() if hasattr(at, "to_pandas") else at
-            at = at if pd.api.types.is_list_like(at) else [at]
-            if len(at) == 0:
-                raise ValueError("`at` holds no time.")
-            grids = [clock.offsets(at, "at")] * len(series)
-        if (total := sum(map(len, grids)) * len(columns.targets)) > _MOST_FORECASTS:
-            raise ValueError(
-                f"That is {total:,} forecasts, and the limit is {_MOST_FORECASTS:,}. Give fewer times."
-            )
-        series, times = np.repeat(series, list(map(len, grids))), np.concatenate(grids)
-        self._check_later("A time in `at`", series, times, ends, source.labels)
-        return series, times
-
-    def _check_later(
-        self,
-        what: str,
-        series: np.ndarray,
-        times: np.ndarray,
-        ends: np.ndarray,
-        labels: list[Any],
-    ) -> None:
-        if (early := times <= ends[series]).any():
-            code = series[early][0]
-            time, end = self._fitted().clock.stamps(np.array([times[early][0], ends[code]]))
-            whose = "" if labels[code] is None else f" of the series {labels[code]!r}"
-            raise ValueError(
-                f"{what}, {time}, is not after the end of the history{whose}, {end}."
-            )
-
-    def _inputs(
-        self, source: History, known: Any, series: np.ndarray, times: np.ndarray
-    ) -> np.ndarray:
-        """The known inputs at each query."""
-        columns, clock = self._fitted()[:2]
-        if not columns.known:
-            if known is not None:
-                raise ValueError("The model was fitted with no `known` columns.")
-            return np.empty((len(times), 0))
-        table, owners = source.ahead, series
-        if known is not None:
-            frame = as_frame(known)
-            name = columns.series if columns.series in frame else None
-            table = read_rows(
-                frame, columns._replace(targets=(), series=name), clock, source.labels
-            )[0]
-            owners = series if name is not None else np.zeros_like(series)
-        table = carried_forward(table)
-        rows = last_not_after(table.series, table.times, owners, times)
-        following = last_not_after(
-            table.series[::-1] * -1, -table.times[::-1], -owners, -times
+        source = fitted.history if history is None else history_of(fitted, history)
+        series, times = queries(fitted, self.horizon * fitted.clock.second, source, at)
+        inputs = inputs_at(fitted, source, known, series, times)
+        return (
+            source,
+            series,
+            times,
+            fitted.model.forecast(source.state, series, times, inputs),
         )
-        inputs = np.vstack([table.known, np.full(len(columns.known), np.nan)])[rows]
-        # Before the first row given, the history's last inputs still hold.
-        inputs = np.where(
-            np.isnan(inputs) & (rows < 0)[:, None], source.state.known[series], inputs
-        )
-        if (lacking := np.isnan(inputs).any(axis=1) | (following < 0)).any():
-            raise ValueError(
-                f"The inputs {listed(columns.known)} are not known at "
-                f"{clock.stamps(times[lacking])[0]}. Give rows that reach it, as `known` or "
-                "after the last target value."
-            )
-        return inputs
-
-
-def _history(
-    labels: list[Any], state: State, table: Table, before: Table | None = None
-) -> History:
-    recent = table.observed() if before is None else before.join(table.observed())
-    # An equal share for each of the first series, which are those that a plot shows.
-    lasts = recent.lasts()[:8]
-    ends = np.append(lasts, -1)[np.searchsorted(lasts, np.arange(len(recent.times)))]
-    back = ends - np.arange(len(ends))
-    recent = recent.take((back >= 0) & (back < _RECENT_ROWS // max(len(lasts), 1)))
-    is_ahead = ~(table.times <= state.ends[table.series]) & bool(table.known.size)
-    return History(labels, state, recent, table.take(is_ahead))
-
-
-def _with_announced(table: Table, ahead: Table) -> Table:
-    """New rows, with the inputs that were given earlier for their times and for others."""
-    if len(ahead.times) == 0:
-        return table
-    both = ahead.join(table)
-    (twins,) = np.nonzero((np.diff(both.series) == 0) & (np.diff(both.times) == 0))
-    newer = both.known[twins + 1]
-    both.known[twins + 1] = np.where(np.isnan(newer), both.known[twins], newer)
-    return both.take(np.delete(np.arange(len(both.times)), twins))

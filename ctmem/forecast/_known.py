@@ -29,7 +29,7 @@ class Known(NamedTuple):
 
 
 def carried_forward(table: Table, before: Matrix | None = None) -> Table:
-    """Each missing input as the last of its series, or else that series' row of `before`."""
+    """Each missing input as the last of its series, or else its row of `before`."""
     if not np.isnan(table.known).any():
         return table
     known = pd.DataFrame(table.known).groupby(table.series).ffill().to_numpy()

@@ -74,8 +74,8 @@ def read_text(path: str, encoding: str, names: Sequence[Any]) -> tuple[pd.DataFr
     header, start = _find_header(rows, names)
     width = max(map(len, [header, *rows[start:]]))
     body = pd.read_csv(
-        path, sep=r"\s+" if separator == " " else separator, skiprows=start, names=range(width),
-        skipinitialspace=True, nrows=MOST_ROWS + 1, **common,
+        path, sep=r"\s+" if separator == " " else separator, skiprows=start,
+        names=range(width), skipinitialspace=True, nrows=MOST_ROWS + 1, **common,
     )  # fmt: skip
     body = pd.DataFrame({k: body[k].fillna("").str.strip() for k in range(width)})
     is_filled = body != ""
@@ -88,7 +88,7 @@ def read_text(path: str, encoding: str, names: Sequence[Any]) -> tuple[pd.DataFr
     body, is_filled = body[kept].reset_index(drop=True), is_filled[kept]
     if (surplus := is_filled.iloc[:, len(header) :].any(axis=1).to_numpy()).any():
         raise ValueError(
-            f"Data row {surplus.argmax() + 1} has more fields than the header's {len(header)}. "
+            f"Data row {surplus.argmax() + 1} has more fields than the header. "
             f"Put values that hold {separator!r} in quotes."
         )
     used = [k for k, name in enumerate(header) if name or is_filled[k].any()]

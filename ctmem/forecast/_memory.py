@@ -46,7 +46,7 @@ class Memory(NamedTuple):
     def design(cls, periods: Sequence[Period], horizon: float, span: float) -> "Memory":
         longest = max(4.0, min(32 * horizon, span / 2))
         times = np.geomspace(1, longest, int(np.clip(math.log(longest) + 1.5, 3, 8)))
-        groups = [(0.0, [1 / time], [0.0], [0.8 / len(times)]) for time in times]
+        groups: Any = [(0.0, [1 / time], [0.0], [0.8 / len(times)]) for time in times]
         for length, harmonics in periods:
             k = np.array(harmonics)
             share = 0.6 * (0.3 if len(k) < k[-1] else 1) / k / np.sum(1 / k)
@@ -65,8 +65,15 @@ class Memory(NamedTuple):
         windows = np.append(
             np.maximum(horizon * np.array([0.25, 1, 8]), [2, 6, 24]), np.inf
         )
+        decays, frequencies, variances = map(np.concatenate, rates)
         return cls(
-            *map(np.concatenate, rates), owners, np.array(lengths), float(longest), windows
+            decays,
+            frequencies,
+            variances,
+            owners,
+            np.array(lengths),
+            float(longest),
+            windows,
         )
 
     @property
@@ -103,7 +110,9 @@ class Memory(NamedTuple):
         turns = np.exp(np.outer(distinct, 1j * self.frequencies - self.decays))[
             which.ravel()
         ]
-        return (self.rotations(means) * turns).real @ np.eye(len(self.periods))[self.groups]
+        return (
+            np.real(self.rotations(means) * turns) @ np.eye(len(self.periods))[self.groups]
+        )
 
 
 class Reading(NamedTuple):
@@ -187,10 +196,17 @@ def advance(
         )
         places = slice(*np.searchsorted(wanted, [start, stop]))
         chosen = wanted[places]
-        parts = (part[chosen - start] for part in rows)
+        means, sums, innovation = (part[chosen - start] for part in rows)
         kept.put(
             places,
-            Reading(*parts, times[chosen], values[chosen], readings.first[owners[chosen]]),
+            Reading(
+                means,
+                sums,
+                innovation,
+                times[chosen],
+                values[chosen],
+                readings.first[owners[chosen]],
+            ),
         )
         if tick is not None:
             tick(int(stop - start))
@@ -217,7 +233,7 @@ def _kalman(
 
 
 def _pairs(decays: np.ndarray, frequencies: np.ndarray, defective: int) -> ModePairs:
-    """As `from_rates`, but with one floor for all, so that models share a compiled program."""
+    """As `from_rates`, but with one floor for all, so that models share a program."""
     pairs = jax.eval_shape(
         lambda: ModePairs(
             2 * len(decays), timescales=(1, 1e30), defective_fraction=defective
@@ -236,7 +252,7 @@ def _run_block(
     dt: Array,
     values: Array,
 ) -> Any:
-    """The loops' lengths are data, so that one program serves a fit and a single new row."""
+    """The loops' lengths are data, so that one program serves a fit and one new row."""
     step = kalman._stepper(None)
 
     def row(index: Array, carry: Any) -> Any:

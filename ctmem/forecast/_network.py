@@ -45,7 +45,7 @@ class Network(NamedTuple):
     def advance(
         self, states: Any, table: Table, dt: np.ndarray, wanted: _Index
     ) -> np.ndarray:
-        """Feeds rows to their series' states, in place. Gives the `wanted` rows' outlooks."""
+        """Feeds rows to their series' states, in place. Gives `wanted` rows' outlooks."""
         (carry, outlooks), firsts, lasts = states, table.firsts(), table.lasts()
         slots = np.full(len(dt), -1)
         slots[wanted] = np.arange(len(wanted))
@@ -117,7 +117,7 @@ def _scan(
     return outlooks, (memory, summary)
 
 
-_scan_batch = eqx.filter_jit(jax.vmap(_scan, (None, 0, 0, 0, 0)))
+_scan_batch: Any = eqx.filter_jit(jax.vmap(_scan, (None, 0, 0, 0, 0)))
 
 
 def fit_network(
@@ -134,8 +134,8 @@ def fit_network(
     centre, scale = np.nan_to_num(np.nanmedian(clipped, axis=0)), np.nanstd(clipped, axis=0)
     model_key, train_key, check_key = jr.split(jr.key(seed), 3)
     stack = Stack(
-        4 * size, math.prod(_TERMS) * size, 32, width=int(np.clip(8 * size, 24, 64)), depth=2,
-        timescales=(1.0, max(4 * horizon, 8.0)), dtype=np.float32, key=model_key,
+        4 * size, math.prod(_TERMS) * size, 32, width=int(np.clip(8 * size, 24, 64)),
+        depth=2, timescales=(1.0, max(4 * horizon, 8.0)), dtype=np.float32, key=model_key,
     )  # fmt: skip
     stack = eqx.tree_at(
         lambda s: (s.decoder.weight, s.decoder.bias), stack, replace_fn=jnp.zeros_like
@@ -148,7 +148,7 @@ def fit_network(
     )
     # Rare targets count for more, though not so much that their noise takes over.
     counts = np.sum(~np.isnan(values), axis=0) + 10.0
-    weights = np.float32(counts**-0.5 * counts.sum() / np.sum(counts**0.5))
+    weights = np.asarray(counts**-0.5 * counts.sum() / np.sum(counts**0.5), np.float32)
     loss = functools.partial(_loss, weights, horizon)
     check = eqx.filter_jit(
         lambda stack, data: lax.map(
@@ -157,9 +157,9 @@ def fit_network(
     )
     updates = int(np.clip(len(values) // 200, 200, 3000))
     stack, _ = minimise(
-        loss, stack, training, validate=lambda stack: check(stack, checked), updates=updates,
-        check_every=max(updates // 15, 25), patience=5, learning_rate=4e-3, progress=progress,
-        key=train_key,
+        loss, stack, training, validate=lambda stack: check(stack, checked),
+        updates=updates, check_every=max(updates // 15, 25), patience=5,
+        learning_rate=4e-3, progress=progress, key=train_key,
     )  # fmt: skip
     return network._replace(stack=stack)
 

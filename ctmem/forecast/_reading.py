@@ -127,8 +127,8 @@ def _read(path: str, encoding: str, names: Sequence[Any]) -> tuple[pd.DataFrame,
             frame, separator = read_text(os.path.abspath(path), encoding, names)
     except UnicodeError as error:
         raise ValueError(
-            f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Name its encoding, "
-            "as in --encoding cp1252 or --encoding utf-16."
+            f"{path} is not {encoding.removesuffix('-sig')} text ({error}). Name its "
+            "encoding, as in --encoding cp1252 or --encoding utf-16."
         ) from None
     except (ValueError, OSError, LookupError, ImportError, *_BROKEN) as error:
         raise ValueError(f"Cannot read {path}. {str(error).strip()}") from None
@@ -155,7 +155,8 @@ def _only_numeric(frame: pd.DataFrame, na: Sequence[str], decimal: str) -> Any:
             else "No column but the time holds numbers"
         )
         raise ValueError(
-            f"{problem}. Name the one to forecast with --target: {listed(found or frame.columns) or 'there is none'}."
+            f"{problem}. Name the one to forecast with --target: "
+            f"{listed(found or frame.columns) or 'there is none'}."
         )
     return found[0]
 
@@ -167,14 +168,15 @@ def _checked(
     if is_bad.any():
         row = int(is_bad.argmax())
         raise ValueError(
-            f"{cells.name!r} holds {cells.iloc[row]!r} in data row {row + 1}, which is not a "
-            "number. If it marks a missing value, name it with --na."
+            f"{cells.name!r} holds {cells.iloc[row]!r} in data row {row + 1}, which is "
+            "not a number. If it marks a missing value, name it with --na."
         )
     if code := find_code(numbers.to_numpy(float, na_value=np.nan), keep):
         value, count = f"{code[0]:.7g}", code[1]
         raise ValueError(
-            f"{cells.name!r} is {value} in {count:,} row{'s' * (count > 1)}, far from all its other "
-            f"values. If that marks a missing value, pass --na {value}. If it is real, pass --keep {value}."
+            f"{cells.name!r} is {value} in {count:,} row{'s' * (count > 1)}, far from all "
+            f"its other values. If that marks a missing value, pass --na {value}. If it is "
+            f"real, pass --keep {value}."
         )
     return numbers
 

@@ -46,7 +46,7 @@ def fit_spread(
     for target in np.unique(targets):
         rows = targets == target
         weights[target] = _fit_size(
-            design[rows], np.abs(ratios[rows]), shared, independent[target]
+            design[rows], np.abs(ratios[rows]), shared, float(independent[target])
         )
         logs = design[rows] @ weights[target]
         limits[target] = logs.min(), logs.max()

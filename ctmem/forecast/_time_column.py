@@ -70,7 +70,8 @@ def find_time(frame: pd.DataFrame, names: Sequence[Any]) -> list[Any]:
         ] or options
     if len(options) != 1:
         raise ValueError(
-            f"Which column holds the dates or times? Name one of {listed(options or frame.columns)} with --time."
+            f"Which column holds the dates or times? Name one of "
+            f"{listed(options or frame.columns)} with --time."
         )
     hours = [name for name in frame if plain(name) in _PARTS["hour"]]
     cells = frame[options[0]]
