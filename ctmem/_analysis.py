@@ -215,6 +215,8 @@ def modes(layer: Any) -> ModeTable:
 
 def spectral_radius(layer: Any, dt: float | int = 1.0) -> float:
     r"""The largest $|e^{\Delta\lambda}|$ of a layer or a generator, for a step of `dt`."""
+    if isinstance(layer, DMDcFit):
+        raise ValueError("A fit has only its own step. Take `abs(fit.eigenvalues[0])`.")
     return math.exp(-as_positive("dt", dt, or_zero=True) * modes(layer).rate[0])
 
 
@@ -232,14 +234,14 @@ def _linear(layer: Any, dt: _Step) -> _Linear:
     if isinstance(layer, AbstractLinearMemory) and layer.selector is None:
         layer = _widened(layer).state_space()
     if not isinstance(layer, StateSpace):
-        is_partly = isinstance(layer, AbstractLinearMemory | DMDcMemory)
+        remedy = "Take one memory, as `stack.blocks[k].memory`."
+        if isinstance(layer, AbstractLinearMemory | DMDcMemory):
+            remedy = "`layer.state_space()` is its linear part."
+        elif isinstance(layer, DMDcFit):
+            remedy = "`ctmem.DMDcMemory.from_data(...).state_space()` is a fit's."
         raise ValueError(
-            f"`layer` must be linear, and this {type(layer).__name__} is not. "
-            + (
-                "`layer.state_space()` is its linear part."
-                if is_partly
-                else "Take one memory."
-            )
+            f"`layer` must be a linear layer or a `StateSpace`, got "
+            f"{type(layer).__name__}. {remedy}"
         )
     system = _widened(layer)
     B = 0.0 if system.held is None else system.held

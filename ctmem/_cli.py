@@ -234,8 +234,8 @@ def _read(options: argparse.Namespace) -> pd.DataFrame:
     )
     if (name := table.attrs.get("series")) is not None and not options.average:
         raise ValueError(
-            f"Many rows share a time, and {name!r} tells them apart. Name the series "
-            "column with --series, or pass --average."
+            f"Many rows share a time, and {name!r} tells them apart. Pass --series "
+            "with one column that identifies each series, or --average."
         )
     return table
 

@@ -93,13 +93,18 @@ def scalings(records: Sequence[Record]) -> tuple[Scaling, Scaling]:
 
 
 def typical_step(records: Sequence[Record]) -> float:
-    """The median of the steps that take time."""
+    """The median of the steps that take time, or an output's if that is far longer."""
     steps = np.concatenate([record.dt[1:] for record in records])
     if not steps.any():
         raise ValueError(
             "The data must span some time: at least two rows, and a `dt` above 0."
         )
-    return float(np.median(steps[steps > 0]))
+    step = slowest = float(np.median(steps[steps > 0]))
+    for channel in range(records[0].ys.shape[1]):
+        seen = [np.cumsum(r.dt)[~np.isnan(r.ys[:, channel])] for r in records]
+        if len(gaps := np.concatenate(list(map(np.diff, seen)))):
+            slowest = max(slowest, float(np.median(gaps)))
+    return slowest if slowest > 8 * step else step
 
 
 def runs(flags: Any) -> list[tuple[int, int]]:
@@ -124,6 +129,10 @@ def _as_tables(name: str, values: Any) -> list[np.ndarray]:
     )
     tables = []
     for value in values if _is_several(values) and not is_rows else [values]:
+        if np.ma.isMaskedArray(value):
+            value = np.ma.filled(value.astype(float), np.nan)
+        elif hasattr(value, "iloc") and np.asarray(value[:1]).dtype == object:
+            value = value.to_numpy(float, na_value=np.nan)  # columns of several kinds
         table = np.asarray(as_real(name, value))
         if table.dtype not in (np.float32, np.float64):
             table = table.astype(float)

@@ -66,9 +66,9 @@ def spectrum(
 
 def impulse_response(
     layer: Any,
-    times: Any = None,
     ax: Axes | None = None,
     *,
+    times: Any = None,
     dt: float | int | None = None,
     channels: Any = None,
     unit: str = _UNIT,
@@ -104,9 +104,9 @@ def impulse_response(
 
 def bode(
     layer: Any,
-    frequencies: Any = None,
     ax: Any = None,
     *,
+    frequencies: Any = None,
     dt: float | int | None = None,
     channels: Any = None,
     unit: str = _UNIT,
@@ -154,7 +154,7 @@ def bode(
 
 
 def kernel(
-    layer: Any, lags: Any = None, ax: Axes | None = None, *, unit: str = _UNIT
+    layer: Any, ax: Axes | None = None, *, lags: Any = None, unit: str = _UNIT
 ) -> Axes:
     """Draws a fractional memory's kernel beside its power law, on logarithmic axes.
 

@@ -165,18 +165,21 @@ def ax():
 
 def test_plots_show_the_analysis_and_name_their_units(ax):
     layer, points = NAMED["spectral"].make(), np.array([0.1, 1, 2])
-    assert ctmem.plot.impulse_response(layer, points, ax, channels=[(1, 2)], unit="h") is ax
+    assert (
+        ctmem.plot.impulse_response(layer, ax, times=points, channels=[(1, 2)], unit="h")
+        is ax
+    )
     assert_close(
         ax.lines[0].get_ydata(), ctmem.impulse_response(layer, points)[:, 1, 2], 1e-12
     )
     assert ax.get_xlabel() == "Time (h)"
-    gain, phase = ctmem.plot.bode(layer, points)
+    gain, phase = ctmem.plot.bode(layer, frequencies=points)
     drawn = 10 ** (gain.lines[0].get_ydata() / 20) * np.exp(
         1j * np.radians(phase.lines[0].get_ydata())
     )
     assert_close(drawn, ctmem.frequency_response(layer, points)[:, 0, 0], 1e-9)
     assert ctmem.plot.bode(layer, ax=ax) is ax
-    kernel = ctmem.plot.kernel(ctmem.ModeBank(16, order=0.25), np.array([1, 16, 81]))
+    kernel = ctmem.plot.kernel(ctmem.ModeBank(16, order=0.25), lags=np.array([1, 16, 81]))
     for line in kernel.lines:
         assert_close(line.get_ydata(), np.array([1, 1 / 8, 1 / 27]), 0.005)
     assert kernel.get_xscale() == kernel.get_yscale() == "log"

@@ -42,6 +42,9 @@ TWINS = {
     "month first": dated("%m/%d/%y %I:%M %p"),
     "month names": dated("%d %b %Y %H:%M"),
     "date and time": split(Date="%d.%m.%Y", Time="%H.%M.%S"),
+    "compact": dated("%Y%m%d%H"),
+    "short date and time": split(Date="%d.%m.%y", Time="%H:%M"),
+    "date and hhmm": split(date="%Y-%m-%d", hour="%H%M"),
     "date and hour": split(date="%Y%m%d", hour="%H"),
     "parts": split(Year="%Y", Month="%b", Day="%d", Hour="%H"),
     "midnight as 24": TEXT.replace("2024-03-10 00:", "2024-03-09 24:"),
@@ -80,7 +83,7 @@ def test_compressed_files_parquet_and_encodings(folder):
 
 
 def test_offsets_labels_and_epochs_are_kept(folder):
-    rows = ["2024-03-31T01:00+01:00,NA,1", "2024-03-31T03:00+02:00,007,n/a"]
+    rows = ["2024-03-31T01:00 UTC+1,NA,1", "2024-03-31T03:00+02:00,007,n/a"]
     (folder / "a.csv").write_text("\n".join(["when,id,y", *rows]))
     table = read_table("a.csv", series="id")
     assert table["when"].astype(str).tolist() == [
@@ -96,6 +99,12 @@ def test_offsets_labels_and_epochs_are_kept(folder):
         assert read_table("a.csv")["timestamp"].tolist() == [stamp]
 
 
+def test_parts_of_a_date_go_by_their_names(folder):
+    (folder / "a.csv").write_text("quarter,year,y\n3,2020,1\n4,2020,2\n")
+    for time in (None, ["quarter", "year"]):
+        assert read_table("a.csv", time)["time"].dt.month.tolist() == [7, 10]
+
+
 def run(capsys, *arguments):
     code, (out, err) = main(list(arguments)), capsys.readouterr()
     return code, out, err
@@ -109,6 +118,11 @@ def with_first(value, count=1):
 
 DOUBTS = {
     "code": (with_first(-200, 3), "--na -200", ["--na", "-200"]),
+    "two codes": (
+        with_first(-999, 6).replace("-999.0", "-888", 3),
+        "--na -999",
+        ["--na", "-999", "--na", "-888"],
+    ),
     "real extreme": (with_first(99999, 1), "--keep 99999", ["--keep", "99999"]),
     "word": (with_first("offline"), "'offline' in data row 1", ["--na", "offline"]),
     "day or month": (

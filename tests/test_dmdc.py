@@ -69,6 +69,20 @@ def test_uneven_trajectories_with_gaps_and_repeated_stamps():
     assert distance(3600 * poles(layer), POLES) < 1e-5
 
 
+def test_an_output_that_is_logged_seldom():
+    us = np.repeat(noise(40), 50)
+    ys = run(us[:, None], J=np.diag([-0.02]))[:, 0]
+    seen = np.where(np.arange(2000) % 20, np.nan, ys)
+    layer = fitted(seen, us, state_size=1)
+    assert (
+        error(
+            layer(us[1000:, None], 1.0, layer.warm_up(seen[:1000], us[:1000]))[:, 0],
+            ys[1000:],
+        )
+        < 1e-3
+    )
+
+
 def test_no_input():
     dt = np.random.default_rng(0).uniform(0.5, 1.5, 300)
     ys = run(np.zeros((300, 1)), dt, J=np.array([[0, 0.5], [-0.5, 0]]), start=[1, 2]) + 5

@@ -1,3 +1,6 @@
+import collections
+import enum
+import functools
 import hashlib
 import json
 import os
@@ -6,6 +9,7 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
+import types
 
 import equinox as eqx
 import jax
@@ -183,3 +187,28 @@ def test_a_stream_resumes_from_a_saved_state(path):
     ctmem.save(path, {"layer": layer, "state": state})
     loaded = ctmem.load(path)
     assert_equal(loaded["layer"](us, dt, loaded["state"]), layer(us, dt, state))
+
+
+def test_ensembles_and_settings_of_other_types(path):
+    Mode = enum.Enum("Mode", "A B")
+
+    def tree(seed, mode, keys):
+        ensemble = eqx.filter_vmap(lambda key: eqx.nn.Linear(2, 3, key=key))(
+            jr.split(jr.key(seed))
+        )
+        named = collections.OrderedDict((k, jnp.full(2, ord(k) + seed)) for k in keys)
+        return [
+            ensemble,
+            mode,
+            seed * 1j,
+            np.dtype("uint8"),
+            named,
+            functools.partial(jnp.add, jnp.full(2, seed)),
+        ]
+
+    ctmem.save(path, saved := tree(1, Mode.A, "ab"))
+    loaded = ctmem.load(path, tree(2, Mode.B, "ba"))
+    assert eqx.tree_equal(loaded[:4], saved[:4])
+    assert_equal((dict(loaded[4]), loaded[5](0)), (dict(saved[4]), saved[5](0)))
+    with pytest.raises(ValueError, match="would lose them"):
+        ctmem.save(path, types.SimpleNamespace(weight=jnp.ones(2)))

@@ -154,6 +154,22 @@ def test_a_trend_extrapolates():
     assert np.abs(out["q0.5"] - 1e9 - 2 * out["time"]).max() < 3
 
 
+def test_noise_grows_no_trend():
+    for seed in range(6):
+        out = (
+            Forecaster(200).fit(table(np.arange(30), y=50 + noise(30, seed=seed))).predict()
+        )
+        assert np.abs(out["q0.5"] - 50).max() < 3
+
+
+@pytest.mark.parametrize(("rows", "level"), [(3, 30), (1, 1000)])
+def test_an_unprecedented_jump_widens_the_band(rows, level):
+    y = np.where(np.arange(200) >= 200 - rows, level, 10) + noise(200, seed=1)
+    out = Forecaster(10).fit(table(np.arange(200), y=y)).predict()
+    assert out["q0.5"].between(9, 1.1 * level).all()
+    assert (out["q0.9"] - out["q0.1"]).min() > 0.1 * level
+
+
 def test_what_is_never_negative_stays_so():
     times = np.arange(200)
     out = Forecaster(50).fit(table(times, y=(201 - times + noise(200)).clip(0))).predict()
@@ -194,6 +210,11 @@ def test_stamps_keep_their_zone_calendar_and_precision():
         times = pd.date_range(end=end, periods=33, freq=step, tz="Europe/Berlin")
         found = following(times[:30], horizon)
         assert found.tolist() == times[30:].tolist() and str(found.dt.tz) == "Europe/Berlin"
+    fridays = pd.bdate_range(end="2024-03-01", periods=30)
+    assert following(fridays, "1D").tolist() == [pd.Timestamp("2024-03-04")]
+    assert following(2024011000 + np.arange(20), "1h").tolist() == [
+        pd.Timestamp("2024-01-10 20:00")
+    ]
     ticks = 2**62 + 3 * np.arange(32)
     assert following(ticks[:30], 6).tolist() == ticks[30:].tolist()
     epochs = 1_700_000_000_000 + 60_000 * np.arange(30)
@@ -240,6 +261,7 @@ def test_series_of_all_sizes_and_unseen_ones():
     updated = model.update(shop(40)[:60]).predict(at=asked)
     assert updated["shop"].tolist() == ["s40", "s40", "s3"]
     assert_close(numbers(updated)[:2], numbers(model.predict(shop(40)[:60]))[5:], 1e-9)
+    assert len(model.predict(at=asked.rename(columns={"shop": "Shop"}))) == 3
     with pytest.raises(ValueError, match="'s99' has no history"):
         model.predict(at=shop(99))
 
@@ -253,7 +275,9 @@ def test_a_network_finds_what_one_target_says_of_another():
     ).mean()
     assert errors["b"] < 0.3 * errors["a"] and "Network" in repr(model)
     rows = rows.assign(id=rows["id"] + 1000).query("id < 1003")
-    model.update(rows[rows["time"] < 37]).update(rows[rows["time"] >= 37])
+    model.update(rows[rows["time"] < 37]).update(
+        rows[rows["time"] >= 37].astype({"id": str})
+    )
     assert_close(numbers(model.predict())[-6:], numbers(model.predict(rows)), 1e-5)
     lonely = model.predict(rows.assign(b=np.nan))
     assert np.isfinite(numbers(lonely)).all()

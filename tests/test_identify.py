@@ -1,6 +1,7 @@
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pydmd
 import pytest
 import scipy.signal
@@ -166,3 +167,20 @@ def test_too_little_data_says_how_much_is_needed():
 def test_bad_arguments_are_named(as_a_user, arguments, message):
     with pytest.raises(ValueError, match=message):
         ctmem.dmdc(**{"ys": noise(50, 1), "us": noise(50, 1), **arguments})
+
+
+@pytest.mark.parametrize(("row", "share"), [(6, 0), (20, 0), (50, 0), (50, 0.01)])
+def test_a_step_early_in_the_record(row, share):
+    us = 1.0 * (np.arange(600) >= row)[:, None]
+    fit = ctmem.dmdc(noisy(ys := run(us), share), us)
+    assert error(fit.simulate(us[fit.delays :]), ys[fit.delays :]) < 1e-6 + 5 * share
+    gain = fit.C @ np.linalg.solve(np.eye(fit.rank) - fit.A, fit.B) + fit.D
+    assert gain[0, 0] == pytest.approx(ys[-1, 0], rel=1e-5 + 5 * share)
+
+
+def test_masked_arrays_and_frames_of_mixed_columns():
+    us = pd.DataFrame({"a": noise(300), "on": noise(300, seed=1) > 0})
+    ys = run(us.to_numpy(float))
+    ys[100] = -999
+    fit = ctmem.dmdc(np.ma.masked_equal(ys, -999), us)
+    assert distance(fit.eigenvalues, np.exp(POLES)) < 1e-8

@@ -274,6 +274,10 @@ def test_bad_arguments_are_named(as_a_user):
             lambda: ctmem.Bidirectional(lag(), lag())(path, np.ones(2), method=ctmem.ODE()),
             "path",
         ),
+        (
+            lambda: lag()(Formula(jnp.sin, 1.7e9, 2e9), np.ones(2), method=ctmem.ODE()),
+            "Subtract",
+        ),
         (lambda: lag().outputs_at(np.ones(2), us), "ctmem.locate"),
         (lambda: ctmem.locate([1, 2], [0.5]), "before the first row"),
         (lambda: ctmem.locate([1, 2], [np.datetime64("2024")]), "same kind"),

@@ -10,6 +10,7 @@ import jax.random as jr
 from .._engine.history import HistoryState
 from .._engine.interpolation import InterpolatedState, Past
 from .._engine.state import LinearState
+from .._engine.system import StateSpace
 from .._filter import Belief, KalmanFilter
 from .._generators.bank import ModeBank
 from .._generators.block_diagonal import BlockDiagonal
@@ -43,7 +44,11 @@ def _foreign(cls: type, names: tuple[str, ...], make: Any) -> Kind:
             if name in ("weight", "bias") and fields[name] is not None
         ]
         empty = eqx.filter_eval_shape(lambda: make(**fields))
-        if any(getattr(empty, name).shape != fields[name].shape for name in arrays):
+        # An ensemble has more axes in front.
+        shapes = {name: getattr(empty, name).shape for name in arrays}
+        if any(
+            fields[name].shape[-len(shape) :] != shape for name, shape in shapes.items()
+        ):
             raise ValueError(f"The arrays of a {cls.__name__} do not have its sizes.")
         return eqx.tree_at(
             lambda m: [getattr(m, n) for n in arrays], empty, [fields[n] for n in arrays]
@@ -83,6 +88,7 @@ KINDS = {
     "Bidirectional": Kind(Bidirectional),
     "KalmanFilter": Kind(KalmanFilter),
     "Belief": Kind(Belief),
+    "StateSpace": Kind(StateSpace),
     "LinearState": Kind(LinearState),
     "HistoryState": Kind(HistoryState),
     "InterpolatedState": Kind(InterpolatedState),

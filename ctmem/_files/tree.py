@@ -5,6 +5,8 @@ in that table or in the user's skeleton, and calls no constructor of a stored cl
 """
 
 import dataclasses
+import enum
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -58,6 +60,8 @@ def encode(model: Any, kinds: Mapping[str, Kind]) -> tuple[Any, dict[str, np.nda
             }
         if isinstance(node, np.dtype):
             return {"kind": "dtype", "name": node.name}
+        if type(node) is complex:
+            return {"kind": "complex", "items": [node.real, node.imag]}
         if type(node) in (tuple, list):
             items = [visit(item, f"{path}.{index}") for index, item in enumerate(node)]
             return {"kind": type(node).__name__, "items": items}
@@ -99,6 +103,8 @@ def decode(
             return array
         if kind == "dtype":
             return np.dtype(_DTYPES[node["name"]])
+        if kind == "complex":
+            return complex(*node["items"])
         if kind in _SEQUENCES:
             items = node["items"]
             # Tuples of settings may differ, since the file's replace them.
@@ -153,10 +159,7 @@ def decode(
     return visit(description, _NOTHING if skeleton is None else skeleton, "model")
 
 
-_DTYPES = {
-    name: getattr(jnp, name) for name in ("bfloat16", "float16", "float32", "float64")
-}
-_DTYPES |= {name: name for name in ("bool", "int32", "int64", "complex64", "complex128")}
+_DTYPES = {np.dtype(t).name: t for t in (jnp.bfloat16, *"?bhilBHILefdFD")}
 
 
 def _restore(kind: str, array: np.ndarray, node: dict) -> Any:
@@ -182,16 +185,33 @@ def _fields(node: Any) -> dict[str, Any]:
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     if _is_record(type(node)):
         return node._asdict()
-    children = jax.tree.leaves(node, is_leaf=lambda child: child is not node)
-    return {str(k): child for k, child in enumerate(children) if child is not node}
+    if isinstance(node, enum.Enum):
+        return {"name": node.name}
+    if type(node) is functools.partial:
+        return {"args": node.args, "keywords": node.keywords}
+    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
+    fields = {jax.tree_util.keystr(path): child for path, child in children if path}
+    attributes = jax.tree.leaves(dict(getattr(node, "__dict__", {})))
+    if not fields and any(isinstance(a, jax.Array | np.ndarray) for a in attributes):
+        raise ValueError(
+            f"A {type(node).__name__} holds arrays and is no pytree, so a model file would "
+            "lose them. Make it an `eqx.Module`."
+        )
+    return fields
 
 
 def _assemble(cls: Any, fields: dict[str, Any], like: Any) -> Any:
     if _is_record(cls):
         return cls(**fields)
+    if issubclass(cls, enum.Enum):
+        return cls[fields["name"]]
+    if cls is functools.partial:
+        return functools.partial(like.func, *fields["args"], **fields["keywords"])
     if not dataclasses.is_dataclass(cls):
         structure = jax.tree.structure(like, is_leaf=lambda child: child is not like)
-        return structure.unflatten(fields.values()) if fields else like
+        return (
+            structure.unflatten(fields[name] for name in _fields(like)) if fields else like
+        )
     if fields.keys() != {field.name for field in dataclasses.fields(cls)}:
         raise KeyError(f"the fields of {cls.__name__}")  # pyright: ignore[reportAttributeAccessIssue]
     instance = object.__new__(cls)  # pyright: ignore[reportArgumentType]

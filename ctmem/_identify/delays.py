@@ -28,6 +28,17 @@ def count_pairs(records: Sequence[Record], delays: int) -> int:
     return sum(max(len(record.ys) - delays, 0) for record in records)
 
 
+def input_changes(records: Sequence[Record], rows: int) -> Float[np.ndarray, "_ in_size"]:
+    """For each k up to `rows`, the inputs' squared changes after row k of every record."""
+    totals = np.zeros((rows + 1, records[0].us.shape[1]))
+    for _, us, _ in records:
+        early = np.diff(us[: rows + 1], axis=0) ** 2
+        totals[: len(early)] += np.cumsum(early[::-1], axis=0)[::-1]
+        for start in range(rows, len(us), _BLOCK):
+            totals += np.sum(np.diff(us[start : start + _BLOCK + 1], axis=0) ** 2, axis=0)
+    return totals
+
+
 def delay_vector(
     rows: Float[np.ndarray, "*batch delays size"],
 ) -> Float[np.ndarray, "*batch _"]:

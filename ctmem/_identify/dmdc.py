@@ -9,7 +9,7 @@ from jaxtyping import Complex, Float
 from .._arguments import as_positive, as_size, check_option
 from .._modes import ModeTable
 from .._records import Record, Scaling, as_records, scalings
-from .delays import DelayTable, complete_runs, count_pairs, delay_vector
+from .delays import DelayTable, complete_runs, count_pairs, delay_vector, input_changes
 from .reduction import Candidate, choose, fit_ranks, simulate
 
 _State = Float[np.ndarray, " rank"]
@@ -215,11 +215,14 @@ def _feasible_delays(
             + " Is time on the first axis? Wide data need `rank` and `reduce='before'`."
             * (out_size > len(records[0].ys))
         )
-    # Longer vectors must leave rows to spare, and not lose most of them to gaps.
+    # Longer vectors must leave rows to spare, and not lose most of them to gaps. Nor may
+    # they swallow the first rows if those hold an input's changes, as in a step test.
+    changes = input_changes(stretches, 2 * _DELAYS[-1])
     longer = [
         option
         for option in (() if delays else _DELAYS)
         if option > least
+        and np.all(changes[option * (1 + (option > 8))] >= 0.3 * changes[1])
         and option * width <= max(_LONGEST_VECTOR, 2 * least * width)
         and count_pairs(stretches, option) >= max(3 * unknowns(option), pairs / 3)
     ]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -32,7 +32,7 @@ from .._numerics.dtypes import working_dtype
 from .._numerics.rounding import matmul
 from .._records import Record, as_records, scalings, typical_step
 from .._steps import as_real
-from .base import AbstractLayer, AbstractMemory, Flags, Inputs, Key, Steps
+from .base import AbstractLayer, AbstractMemory, Flags, Key, Steps
 from .entry import enter
 from .frame import Frame, drive_rates, make_frame, plain_frame, rotations
 from .linear import random_weight
@@ -226,8 +226,8 @@ class DMDcMemory(AbstractMemory):
 
     def warm_up(
         self,
-        ys: Real[ArrayLike, "time out_size"],
-        us: Inputs | None = None,
+        ys: Any,
+        us: Any = None,
         dt: Steps = 1.0,
         mask: Flags = None,
         *,
@@ -242,6 +242,7 @@ class DMDcMemory(AbstractMemory):
         """
         ys = as_real("ys", ys)
         us = np.empty((*ys.shape[:1], 0), np.float32) if us is None else as_real("us", us)
+        ys, us = (rows[:, None] if rows.ndim == 1 else rows for rows in (ys, us))
         expected = [(*ys.shape[:1], size) for size in (self.out_size, self.in_size)]
         if [ys.shape, us.shape] != expected or ys.size == 0:
             raise ValueError(

@@ -100,6 +100,13 @@ def _stand_in(path: Any, dt: Array | np.ndarray, method: Method) -> np.ndarray:
             "A path as `us` needs `method=ctmem.ODE()`, and a `dt` with an entry for each "
             f"row that is wanted. Got {type(method).__name__} and the shape {dt.shape}."
         )
+    if not any(isinstance(value, jax.core.Tracer) for value in (path.t0, dt)):  # pyright: ignore[reportAttributeAccessIssue]
+        start = np.asarray(path.t0, jax.dtypes.canonicalize_dtype(float))
+        if np.spacing(np.abs(start)) > 0.01 * np.max(dt) > 0:
+            raise ValueError(
+                f"The path starts at {start:g}, where {start.dtype} cannot resolve these "
+                "steps. Subtract the first time from all of them."
+            )
     like = eqx.filter_eval_shape(lambda: jnp.atleast_1d(path.evaluate(path.t0)))
     return np.zeros((len(dt), *like.shape), like.dtype)
 

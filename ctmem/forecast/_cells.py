@@ -1,5 +1,6 @@
 """From a file's cells to numbers."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import pandas as pd
 
 from ._layout import MISSING
 
+_NINES = r"-99+(\.9+)?|999+(\.9+)?"
 _SPACES = " '\u00a0\u202f"  # that may set off thousands
 
 
@@ -61,9 +63,8 @@ def find_decimal(frame: pd.DataFrame, separator: str) -> str:
         proofs[mark] = int((~marked[mark].str.fullmatch(_grouped(point, "x"))).sum())
     if any(proofs.values()):
         return max(proofs, key=lambda mark: proofs[mark])
-    # Where semicolons separate, 1.234 beside 987 may well be above a thousand.
-    is_doubtful = separator == ";" and cells.str.fullmatch(r"\d{3}").any()
-    for mark in ",." if is_doubtful else ",":
+    # Where semicolons separate, 1.234 may well be above a thousand.
+    for mark in ",." if separator == ";" else ",":
         if len(marked[mark]):
             raise ValueError(
                 f"In {marked[mark].iloc[0]!r}, the mark could be a decimal one or set off "
@@ -75,16 +76,19 @@ def find_decimal(frame: pd.DataFrame, separator: str) -> str:
 def find_code(numbers: Any, keep: Sequence[float]) -> tuple[float, int] | None:
     """A value that looks like a code for a missing one, and how often it stands."""
     values, counts = np.unique(numbers[np.isfinite(numbers)], return_counts=True)
-    if len(values) < 6:
-        return None
-    for end, rest in ((0, values[1:]), (-1, values[:-1])):
-        value, count = float(values[end]), int(counts[end])
-        low, high = np.quantile(rest, [0.01, 0.99])
-        distance = np.abs(rest - value).min() / (high - low)
-        is_nines = bool(re.fullmatch(r"-99+(\.9+)?|999+(\.9+)?", f"{value:.7g}"))
-        is_only_negative = value <= -1 and rest[0] >= 0
-        limit = 0.1 if is_only_negative else 0.5 if is_nines else 2
+    # Up to three codes at one end, since each would hide the others.
+    for size, side in itertools.product((1, 2, 3), (1, -1)):
+        codes, rest = np.split(values[::side], [size])
+        numbers = counts[::side][:size]
+        are_nines = [bool(re.fullmatch(_NINES, f"{code:.7g}")) for code in codes]
+        if len(rest) < (2 if any(are_nines) else 5) or not np.all(
+            (numbers > 1) | are_nines
+        ):
+            continue
+        distance = abs(rest[0] - codes[-1]) / np.ptp(np.quantile(rest, [0.01, 0.99]))
+        is_only_negative = codes.max() <= -1 and rest.min() >= 0
+        limit = 0.1 if is_only_negative and size == 1 else 0.5 if any(are_nines) else 2
         # A zero is a closed shop or a still night as often as it is a code.
-        if distance > limit and (count > 1 or is_nines) and value not in (0, *keep):
-            return value, count
+        if distance > limit and not np.isin(codes, [0, *keep]).any():
+            return float(codes[0]), int(numbers[0])
     return None

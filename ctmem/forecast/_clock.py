@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
-from ._dates import as_times
+from ._dates import as_times, compact_format
 
 Offsets = Float[np.ndarray, " _"]
 DAY, YEAR = 86400.0, 365.2425 * 86400.0
@@ -64,14 +64,14 @@ class Clock(NamedTuple):
     origin: int | float
     unit: str | None
     zone: str | int | None  # a name, or seconds east of UTC
-    epoch_unit: str | None  # of numbers that stand for dates
+    epoch_unit: str | None  # or the format, of numbers that stand for dates
 
     @classmethod
     def of(cls, times: pd.Series, is_duration: bool) -> "Clock":
         """For what `as_times` gives, and a horizon of this kind."""
         epoch_unit = None
         if times.dtype.kind != "M" and is_duration:
-            epoch_unit = _epoch_unit(times)
+            epoch_unit = compact_format(times) or _epoch_unit(times)
             times = _from_epoch(times, epoch_unit)
         if times.dtype.kind != "M":
             return cls(times.min().item(), None, None, None)
@@ -154,56 +154,60 @@ class Cadence(NamedTuple):
     skips_weekends: bool
 
     @classmethod
-    def of(cls, clock: Clock, offsets: Offsets, step: float) -> "Cadence":
-        days = step / clock.second / DAY
+    def of(cls, clock: Clock, offsets: Offsets, gaps: Offsets) -> "Cadence":
+        # Where stamps come in bursts, the median gap is one inside a burst.
+        step = float(
+            np.median(gaps) if 20 * np.median(gaps) > np.mean(gaps) else np.mean(gaps)
+        )
         if clock.unit is None:
             return cls(float(f"{step:.10g}"), 0, False)
         stamps: Any = clock.stamps(offsets[-10_000:])
-        is_monthly = days >= 28 and (stamps.is_month_end.all() or stamps.day.nunique() == 1)
-        weekdays = set(stamps.day_of_week)
-        skips = (
-            days <= 1
-            and weekdays == set(range(5))
-            and np.ptp(offsets) > 14 * DAY * clock.second
-        )
+        days = step / clock.second / DAY
+        # The first or the last business day of each month is monthly too.
+        is_monthly = days >= 28 and np.ptp(stamps.day) <= 5
+        is_long = np.ptp(offsets) > 14 * DAY * clock.second
+        skips = days <= 1 and is_long and set(stamps.day_of_week) == set(range(5))
         return cls(step, round(days * DAY / YEAR * 12) * bool(is_monthly), bool(skips))
 
     def after(self, clock: Clock, end: float, horizon: float) -> Offsets:
-        """The times after `end`, up to the horizon."""
+        """The times after `end`, up to the horizon, and at least one."""
+        offsets = self._every_day(clock, end, horizon)
+        if not self.skips_weekends:
+            return offsets
+        later = self._every_day(clock, end, horizon + 3 * DAY * clock.second)
+        stamps: Any = clock.stamps(later)
+        later = later[stamps.day_of_week < 5]
+        return later[: max(np.sum(later <= offsets[-1]), 1)]
+
+    def _every_day(self, clock: Clock, end: float, horizon: float) -> Offsets:
         step = self.step * math.ceil(horizon / self.step / _MOST_STEPS)
-        count = max(math.floor(horizon / step + 1e-6), 1)
-        offsets, days = (
-            end + min(step, horizon) * np.arange(1, count + 1),
-            step / clock.second / DAY,
+        counts = np.arange(1, max(math.floor(horizon / step + 1e-6), 1) + 1)
+        days = step / clock.second / DAY
+        if not self.months and (clock.zone is None or days % 1 or horizon < step):
+            return end + min(step, horizon) * counts
+        # The same time on the wall clock, across its changes.
+        last: Any = clock.stamps(np.array([end]))[0]
+        local = last.tz_localize(None)
+        if self.months:
+            count = max(
+                math.floor(horizon / clock.second / YEAR * 12 / self.months + 0.1), 1
+            )
+            dates = [
+                local + pd.DateOffset(months=self.months * (k + 1)) for k in range(count)
+            ]
+            dates = pd.DatetimeIndex(dates)
+            dates += (
+                pd.offsets.MonthEnd(0)
+                if local.days_in_month - local.day < 3
+                else pd.Timedelta(0)
+            )
+        else:
+            dates = local + pd.to_timedelta(days * counts, unit="D")
+        summer = np.ones(len(dates), bool)
+        return clock.offsets(
+            dates.tz_localize(last.tz, ambiguous=summer, nonexistent="shift_forward"),
+            "time",
         )
-        is_daily = clock.zone is not None and days % 1 == 0 and horizon >= step
-        if self.months or is_daily:
-            last: Any = clock.stamps(np.array([end]))[0]
-            local = last.tz_localize(None)
-            if self.months:
-                count = max(
-                    math.floor(horizon / clock.second / YEAR * 12 / self.months + 0.1), 1
-                )
-                months = self.months * np.arange(1, count + 1)
-                dates = pd.DatetimeIndex(
-                    [local + pd.DateOffset(months=int(k)) for k in months]
-                )
-                dates = dates + pd.offsets.MonthEnd(0) if local.is_month_end else dates
-            else:
-                dates = local + pd.to_timedelta(days * np.arange(1, count + 1), unit="D")
-            # The same time on the wall clock, across its changes.
-            dates = dates.tz_localize(
-                last.tz, ambiguous=np.ones(count, bool), nonexistent="shift_forward"
-            )
-            offsets = clock.offsets(dates, "time")
-        if self.skips_weekends:
-            stamps: Any = clock.stamps(offsets)
-            offsets = (
-                offsets[stamps.day_of_week < 5]
-                if (stamps.day_of_week < 5).any()
-                else offsets
-            )
-        return offsets
 
 
 def _ticks(times: pd.Series, unit: str) -> np.ndarray:
@@ -222,11 +226,13 @@ def _epoch_unit(times: pd.Series) -> str:
             return unit
     raise ValueError(
         f"The column {times.name!r} holds numbers such as {times.iloc[0]}, so `horizon` "
-        "must be a number in the same unit."
+        "must be a number in the same unit. If they stand for dates, save them as dates."
     )
 
 
 def _from_epoch(times: pd.Series, unit: str) -> pd.Series:
+    if unit not in _PER_SECOND:
+        return pd.to_datetime(times.astype(str), format=unit)
     if times.dtype.kind == "f" and unit != "ns":
         # A float64 resolves no more, and its rounding would pass for nanoseconds.
         times, unit = (times * (1e6 / _PER_SECOND[unit])).round().astype(np.int64), "us"

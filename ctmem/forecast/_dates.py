@@ -12,10 +12,6 @@ _OFFSET = r"\d:\d\d(?:\.\d+)? ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _THREE_NUMBERS = r"(\d\d?)[-/. ](\d\d?)[-/. ](\d\d(?:\d\d)?)(?!\d)"
 
 
-class AmbiguousDatesError(ValueError):
-    pass
-
-
 def as_times(column: pd.Series, dayfirst: bool | None = None) -> pd.Series:
     """Dates, 64-bit integers or floats, with none missing."""
     name, kind = column.name, column.dtype.kind
@@ -43,7 +39,23 @@ def as_times(column: pd.Series, dayfirst: bool | None = None) -> pd.Series:
         and (numbers := pd.to_numeric(text, errors="coerce")).notna().all()
     ):
         return as_times(numbers)
-    return _parse(text, dayfirst)
+    # A parser would take the sign of UTC+1 in the POSIX way, as an hour behind.
+    text = text.str.replace(r" ?(?:UTC|GMT)([+-])(\d)(?!\d)", r"\g<1>0\2", regex=True)
+    text = text.str.replace(r" ?(?:UTC|GMT)([+-])", r"\1", regex=True)
+    text = text.str.replace(r"^(\d{4}) ?M(\d\d)$", r"\1-\2", regex=True)
+    return _parse(text.str.replace(r"^(\d{4}) Q", r"\1Q", regex=True), dayfirst)
+
+
+def compact_format(times: pd.Series) -> str | None:
+    """The format in which numbers like 20240131 or 202401311530 are all dates, if any."""
+    text = times[:1].astype(str).str.cat()
+    if not re.fullmatch(r"(19|20)\d\d(\d\d){1,5}", text):
+        return None
+    spelling, digits = "%Y%m%d%H%M%S"[: len(text) - 2], times.astype(str)
+    dates = pd.to_datetime(digits, format=spelling, errors="coerce")
+    return (
+        spelling if dates.notna().all() and (digits.str.len() == len(text)).all() else None
+    )
 
 
 def _parse(text: pd.Series, dayfirst: bool | None) -> pd.Series:
@@ -114,10 +126,19 @@ def _is_day_first(text: pd.Series) -> bool:
     if not re.match(_THREE_NUMBERS, str(text.iloc[0])):
         return False
     parts = text.str.extract(f"^{_THREE_NUMBERS}").astype(float)
+    if (
+        (parts[2] < 32).all()
+        and parts[2].nunique() > 2 * max(parts[0].nunique(), 6)
+        and (parts[0] > 12).all()
+    ):
+        raise ValueError(
+            f"In {text.name!r}, {text.iloc[0]!r} could have its year first or last. Write "
+            "years in full."
+        )
     if (parts[0] > 12).any() or (parts[1] > 12).any() or (parts[0] == parts[1]).all():
         return bool((parts[0] > 12).sum() > (parts[1] > 12).sum())
     example = text[parts[0] != parts[1]].iloc[0]
-    raise AmbiguousDatesError(
+    raise ValueError(
         f"In {text.name!r}, {example!r} could have the day or the month first, and no row "
         "settles it. Pass --dayfirst or --monthfirst (in Python, parse the column first, "
         "or use `read_table`)."

@@ -27,7 +27,9 @@ class Features(NamedTuple):
 
     last: Column  # the last value, or the channel's centre if there is none
     unit: Column
-    filtered: Column  # the filter's forecast, less `last`
+    filtered: Column  # the filter's forecast without its slope, less `last`
+    drift: Column  # what the slope adds
+    anomaly: Column  # how far `last` is from what is usual
     linear: Matrix  # for the correction to that
     spread: Matrix  # for the logarithm of the error's size
     typical: Column  # a first guess of that size
@@ -127,7 +129,9 @@ def features(
     return Features(
         last,
         unit,
-        (forecast - last) / unit,
+        (forecast - slope * leads - last) / unit,
+        slope * leads / unit,
+        np.abs(anomaly) / unit,
         np.column_stack(linear) / unit[:, None],
         np.column_stack(spread),
         overall / unit,

@@ -84,7 +84,7 @@ def fit_table(
     model, state = fit(
         table, len(labels), horizon * clock.second, calendar, levels, seed, progress
     )
-    cadence = Cadence.of(clock, seen.times, model.filter.step)
+    cadence = Cadence.of(clock, seen.times, gaps)
     first, last = clock.stamps(np.array([seen.times.min(), seen.times.max()]))
     cells = np.isnan(table.values).sum()
     periods = ", ".join(map(clock.describe, model.filter.periods)) or "none"

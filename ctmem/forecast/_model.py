@@ -203,12 +203,20 @@ class Model(NamedTuple):
         # Past the longest lead in training, the intervals there widen as a random walk's,
         # and by as much again as the trend has moved the forecast since.
         reach = self.reach[targets]
-        beyond, growth = leads > reach * (1 + 1e-9), 1.0
+        beyond, excess = leads > reach * (1 + 1e-9), np.maximum(leads - reach, 0)
+        drift = (
+            seen.drift
+            * excess
+            / leads
+            * (self.readout.trend * self.readout.trust[:, 1])[targets]
+        )
         if beyond.any():
             seen = seen_at(np.minimum(times, reading.time + reach))
-            excess = np.maximum(leads - reach, 0)
-            drift = self.readout.trust[targets, 1] * memory.trend(reading.means)[1] * excess
-            growth = np.sqrt(1 + excess / reach + (drift / (seen.unit * seen.typical)) ** 2)
+        growth = np.sqrt(1 + excess / reach + (drift / seen.typical) ** 2)
+        # They also widen at a moment that is unlike any in training.
+        growth *= np.maximum(
+            self.readout.novelty(seen, targets) / np.maximum(seen.typical, 1), 1
+        )
         lowest = state.lowest[series].ravel()
         is_positive = np.where(np.isnan(lowest), self.is_positive[targets], lowest >= 0)
         floor = np.where(is_positive, 0, -np.inf)[:, None]

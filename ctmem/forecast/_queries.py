@@ -11,6 +11,7 @@ from ._known import carried_forward
 from ._table import (
     as_frame,
     find_column,
+    has_column,
     last_not_after,
     listed,
     read_rows,
@@ -30,7 +31,7 @@ def queries(
     if hasattr(at, "columns"):
         frame = as_frame(at)
         at = frame[find_column(frame, columns.time)]
-        if columns.series in frame:
+        if has_column(frame, columns.series):
             series, labels = series_codes(frame, columns.series, source.labels)
             ends = np.append(ends, np.full(len(labels) - len(ends), np.nan))
             if (unknown := np.isnan(ends[series])).any():
@@ -88,7 +89,7 @@ def inputs_at(
     table, owners = source.ahead, series
     if known is not None:
         frame = as_frame(known)
-        name = columns.series if columns.series in frame else None
+        name = columns.series if has_column(frame, columns.series) else None
         table = read_rows(
             frame, columns._replace(targets=(), series=name), clock, source.labels
         )[0]

@@ -104,10 +104,8 @@ def read_table(
     }
     table = pd.DataFrame(columns)
     table.attrs["time"] = name
-    if not labels:
-        table.attrs["series"] = _hidden_series(
-            columns[name], frame[[n for n in others if n not in targets]]
-        )
+    keys, rest = table[[name, *labels]], frame[[n for n in others if n not in targets]]
+    table.attrs["series"] = _hidden_series(keys, rest)
     return table
 
 
@@ -181,11 +179,14 @@ def _checked(
     return numbers
 
 
-def _hidden_series(times: pd.Series, others: pd.DataFrame) -> Any:
-    """A column that tells apart the many rows that share a time, if there is one."""
-    repeats = times.duplicated().sum()
-    for name, cells in others.items() if repeats > 0.1 * len(times) else ():
-        pairs = pd.DataFrame({"time": times, "label": cells})
-        if 2 * cells.nunique() < len(cells) and pairs.duplicated().sum() < 0.1 * repeats:
-            return name
-    return None
+def _hidden_series(keys: pd.DataFrame, others: pd.DataFrame) -> Any:
+    """The column of labels that best tells apart many rows that share a time, if any."""
+    if (repeats := keys.duplicated().sum()) <= 0.1 * len(keys):
+        return None
+    left = {
+        name: pd.concat([keys, cells], axis=1, ignore_index=True).duplicated().sum()
+        for name, cells in others.items()
+        if 2 * cells.nunique() < len(cells)
+    }
+    best = min(left, key=lambda name: left[name], default=None)
+    return best if best is not None and left[best] < 0.95 * repeats else None

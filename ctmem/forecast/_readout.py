@@ -12,6 +12,7 @@ FOLDS, BLOCKS = 5, 20
 _CAUTION = 0.5  # in standard errors
 _RIDGES = np.array([np.inf, 10, 3, 1, 0.3, 0.1, 3e-2, 1e-2, 3e-3, 1e-3, 1e-4, 1e-5])
 _Index = Int[np.ndarray, " rows"]
+_Targets = Float[np.ndarray, " targets"]
 Heads = Float[np.ndarray, "rows 2"]  # the mean and the median
 
 
@@ -19,18 +20,31 @@ class Readout(NamedTuple):
     """For the mean and the median: `trust` × (the filter's change + a correction)."""
 
     weights: Float[np.ndarray, "targets knots features 2"]
-    limits: Float[np.ndarray, " targets"]  # twice the most that training had to correct
+    trend: _Targets  # the share of the filter's slope that is kept
+    usual: _Targets  # the largest anomaly that training saw enough of
+    limits: _Targets  # twice the most that it had to correct
     trust: Float[np.ndarray, "targets 2"]  # 0 is the last value
 
     def __call__(self, seen: Features, hats: Matrix, targets: _Index) -> Heads:
-        changes = np.empty((len(targets), 2))
+        changes, linear = np.empty((len(targets), 2)), self.within(seen, targets)
         for target in np.unique(targets):
             rows = targets == target
             weights, limit = self.weights[target].reshape(-1, 2), self.limits[target]
             changes[rows] = np.clip(
-                _expand(seen.linear[rows], hats[rows]) @ weights, -limit, limit
+                _expand(linear[rows], hats[rows]) @ weights, -limit, limit
             )
-        return self.trust[targets] * (seen.filtered[:, None] + changes)
+        return self.trust[targets] * (self.start(seen, targets)[:, None] + changes)
+
+    def start(self, seen: Features, targets: _Index) -> Column:
+        return seen.filtered + self.trend[targets] * seen.drift
+
+    def novelty(self, seen: Features, targets: _Index) -> Column:
+        """By what factor a moment is beyond the usual ones, or 1."""
+        return np.maximum(seen.anomaly / self.usual[targets], 1)
+
+    def within(self, seen: Features, targets: _Index) -> Matrix:
+        """The features, scaled down to the usual. What is beyond is left to the filter."""
+        return seen.linear / self.novelty(seen, targets)[:, None]
 
 
 def _expand(linear: Matrix, hats: Matrix) -> Matrix:
@@ -48,10 +62,24 @@ def fit_readout(
     """From rows sorted by target and block, for `count` targets. A fold is a run of
     `BLOCKS / FOLDS` blocks. Also returns each row's forecast from the other folds.
     """
-    sizes = np.sqrt(np.mean(seen.linear**2, axis=0))
+    flat, sloped = (
+        np.column_stack([f, f]) for f in (seen.filtered, seen.filtered + seen.drift)
+    )
+    trend = shares(flat, sloped, changes, targets, blocks, count)[:, 1]
+    usual = np.ones(count)
+    for target in np.unique(targets):
+        usual[target] = max(2 * np.quantile(seen.anomaly[targets == target], 0.98), 2)
+    limits = np.zeros(count)
+    readout = Readout(
+        np.zeros((count, KNOTS, 0, 2)), trend, usual, limits, np.zeros((count, 2))
+    )
+    linear, start = readout.within(seen, targets), readout.start(seen, targets)
+    errors = changes - start
+    np.maximum.at(limits, targets, 2 * np.abs(errors))
+
+    sizes = np.sqrt(np.mean(linear**2, axis=0))
     sizes = np.where(sizes > 1e-9, sizes, np.inf)
-    problem = _Folds(seen.linear / sizes, hats, targets, blocks, count)
-    errors = changes - seen.filtered
+    problem = _Folds(linear / sizes, hats, targets, blocks, count)
     fits = [problem.solve(errors, np.ones(len(errors)), 2)]
     # Reweighting takes least squares towards the median.
     for _ in range(2):
@@ -62,15 +90,12 @@ def fit_readout(
     weights, held_out = (
         np.stack(parts, axis=-1) for parts in zip(fits[0], fits[-1], strict=True)
     )
-    limits = np.zeros(count)
-    np.maximum.at(limits, targets, 2 * np.abs(errors))
-    held_out = (
-        np.clip(held_out, -limits[targets, None], limits[targets, None])
-        + seen.filtered[:, None]
+    held_out = start[:, None] + np.clip(
+        held_out, -limits[targets, None], limits[targets, None]
     )
     trust = shares(np.zeros_like(held_out), held_out, changes, targets, blocks, count)
     weights = weights.reshape(count, KNOTS, -1, 2) / sizes[:, None]
-    return Readout(weights, limits, trust), trust[targets] * held_out
+    return readout._replace(weights=weights, trust=trust), trust[targets] * held_out
 
 
 def shares(

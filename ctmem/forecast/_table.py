@@ -1,6 +1,7 @@
 """From a user's data frame to sorted arrays."""
 
 import difflib
+import unicodedata
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -97,6 +98,10 @@ def find_column(frame: pd.DataFrame, name: Any) -> Any:
     return matches[0]
 
 
+def has_column(frame: pd.DataFrame, name: Any) -> bool:
+    return name is not None and plain(name) in map(plain, frame.columns)
+
+
 def plain(name: Any) -> str:
     return "".join(str(name).casefold().replace("_", " ").split())
 
@@ -172,12 +177,19 @@ def series_codes(
         raise ValueError(
             f"{name!r} names no series in data row {np.argmax(codes < 0) + 1}."
         )
-    places = {label: place for place, label in enumerate(labels)}
-    new = [label for label in map(_label, found) if label not in places]
+    # By their text, since a file gives "7" where a frame gives 7.
+    places, labels = {_text(label): k for k, label in enumerate(labels)}, list(labels)
     # Sorted, so that the order of the rows changes nothing.
-    for label in sorted(new, key=_natural):
-        places.setdefault(label, len(places))
-    return np.array([places[_label(label)] for label in found], int)[codes], list(places)
+    for label in sorted(map(_label, found), key=_natural):
+        if places.setdefault(_text(label), len(labels)) == len(labels):
+            labels.append(label)
+    return np.array([places[_text(_label(label))] for label in found], int)[codes], labels
+
+
+def _text(label: Any) -> str:
+    """The same for labels that look the same."""
+    text = str(int(label) if isinstance(label, float) and label % 1 == 0 else label)
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
 
 
 def _natural(label: Any) -> tuple[Any, ...]:
