@@ -185,6 +185,8 @@ def _backtest(options: argparse.Namespace) -> None:
         table, options.origins, series=options.series, known=options.known, progress=None
     )
     _say(f"Fitted before the first origin, on:\n{scores.attrs['summary']}")
+    if repeats := scores.attrs["repeats"]:
+        _say(f"In the whole file, {repeats:,} rows repeat a time and were averaged.")
     _write(scores.reset_index(), options.out)
     for target, verdict in scores["verdict"].items():
         _say(f"For {target!r}, the model {verdict}.")

@@ -116,7 +116,7 @@ def main() -> None:
     parser.add_argument("--end", type=int, default=2001, help="last year to score")
     parser.add_argument("--updates", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--plot", default="co2_forecast.png", help="file to write")
+    parser.add_argument("--plot", default="co2_stack.png", help="file to write")
     options = parser.parse_args()
 
     path = pathlib.Path(__file__).with_name("co2.csv")

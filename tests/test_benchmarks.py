@@ -2,10 +2,11 @@ import functools
 
 import equinox as eqx
 import jax.random as jr
+import numpy as np
 import pytest
 
 import ctmem
-from benchmarks import rivals
+from benchmarks import data, rivals
 from benchmarks.__main__ import main
 
 from . import reference
@@ -54,3 +55,14 @@ def test_the_speed_table(capsys):
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[-2:]]
     assert [row[1] for row in rows] == ["ctmem", "associative scan"]
     assert float(rows[1][4]) > 0
+
+
+def test_means_over_seconds():
+    ys, us = np.array([[1.0], [3], [5], [7]]), np.array([[2.0], [4], [6], [8]])
+    log = data.in_seconds(data.Log(ys, us, np.array([0, 0.5, 0.5, 2.2])))
+    np.testing.assert_array_equal(np.hstack(log[:2]), [[2, 3], [5, 6], [np.nan, 8], [7, 8]])
+
+
+def test_a_missing_data_set_is_named(tmp_path):
+    with pytest.raises(SystemExit, match="silverbox"):
+        main(["plant", "silverbox", "--data-dir", str(tmp_path)])

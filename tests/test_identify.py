@@ -22,7 +22,7 @@ def test_clean_data_give_the_plant_with_nothing_set(inputs, outputs):
     us = noise(600, inputs)
     ys = run(us, out_size=outputs)
     fit = ctmem.dmdc(ys[:400], us[:400])
-    assert fit.rank == 4
+    assert fit.rank == ctmem.dmdc(np.float32(ys), np.float32(us)).rank == 4
     assert distance(fit.eigenvalues, np.exp(POLES)) < 1e-9
     assert error(free_run(fit, ys, us, 400), ys[400:]) < 1e-9
     assert error(fit.simulate(us[fit.delays :]), ys[fit.delays :]) < 1e-9

@@ -108,7 +108,9 @@ def choose(
 
     errors = np.array([error(candidate) for candidate in candidates])
     ranks = np.array([len(candidate.projection) for candidate in candidates])
-    rounding = 1e-20 * np.mean(ys**2)
+    # What is left below this is the rounding of the data, which no state should model.
+    is_single = table.records[0].ys.dtype == np.float32
+    rounding = (1e-10 if is_single else 1e-20) * np.mean(ys**2)
     return candidates[
         least_worthwhile(np.maximum(errors, rounding), ranks, ys.size, table.width)
     ]

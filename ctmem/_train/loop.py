@@ -13,9 +13,9 @@ import numpy as np
 import optax
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
-from tqdm.auto import tqdm
 
-from .._arguments import as_positive, as_size, check_option
+from .._arguments import as_positive, as_size
+from .._progress import progress_bar
 from .._stability import project_stable, stability_penalty
 from .._weight_decay import weight_decay_mask
 
@@ -110,7 +110,6 @@ def minimise(
         layer, history = ctmem.minimise(loss, layer, us, updates=50, key=jr.key(2))
         ```
     """
-    check_option("progress", progress, (None, False, True))
     updates = as_size("updates", updates)
     every = (
         -(-updates // 50) if check_every is None else as_size("check_every", check_every)
@@ -142,8 +141,7 @@ def minimise(
         losses, norms = np.concatenate(logs).T
         return History(losses, norms, np.array(checks), np.array(scores), checks[best])
 
-    hidden = None if progress is None else not progress
-    with tqdm(total=updates, desc="Training", unit="update", disable=hidden) as bar:
+    with progress_bar("Training", updates, "update", progress) as bar:
         while checks[-1] < updates and len(checks) - 1 - best < patience:
             count = min(every, updates - checks[-1])
             carry, log, finite = advance(

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pandas as pd
-from tqdm.auto import tqdm
 
+from .._progress import progress_bar
 from ._clock import Clock
 from ._features import Column
 from ._known import carried_forward
@@ -46,15 +46,11 @@ def score(
     """`state` is that at the first origin, and is used up."""
     table, size = carried_forward(table).observed(), table.values.shape[1]
     past, parts, quantiles = Values.of(table), [], np.array(levels)
-    hidden = None if progress is None else not progress
-    for before, origin in itertools.pairwise(
-        tqdm([origins[0], *origins], "Backtest", unit="origin", disable=hidden)
-    ):
-        state = model.extend(
-            state,
-            table.take((table.times > before) & (table.times <= origin)),
-            int(table.series.max()) + 1,
-        )
+    bar = progress_bar("Backtest", len(origins), "origin", progress)
+    for before, origin in itertools.pairwise([origins[0], *origins]):
+        new = table.take((table.times > before) & (table.times <= origin))
+        state = model.extend(state, new, int(table.series.max()) + 1)
+        bar.update()
         is_due = (table.times > origin) & (table.times <= origin + horizon)
         future = table.take(is_due & ~np.isnan(state.ends[table.series]))
         if len(future.times) == 0:
@@ -80,6 +76,7 @@ def score(
             part[f"period {period}"] = np.abs(truth - past.values[twins])
         # All methods are scored on the same points, those that have a last value.
         parts.append(pd.DataFrame(part)[last >= 0])
+    bar.close()
     if not parts:
         raise ValueError(
             "No value falls within the horizon of any origin. Is it too short?"

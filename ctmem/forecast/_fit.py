@@ -1,38 +1,23 @@
 """Fits a model to a table: periods, the filter, then all that held-out folds decide."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
-from tqdm.auto import tqdm
 
+from .._progress import progress_bar
 from ._features import Channels, Column, Features, features, hats
 from ._known import carried_forward, fit_known
 from ._memory import Memory, Reading
 from ._model import Filter, Model, State, Values, adjusted, feed, steps_of
 from ._network import Network, fit_network
+from ._pairs import Pairs, draw_pairs
 from ._periods import Period, find_periods
 from ._readout import BLOCKS, FOLDS, Heads, fit_readout, shares
 from ._spread import fit_spread
 from ._table import Table, last_not_after
 
-_Index = Int[np.ndarray, " _"]
 _MANY_SERIES, _SHORT_SERIES = 200, 256  # from which, and up to how many rows, for a network
-
-
-class _Pairs(NamedTuple):
-    """A value to forecast and the last before an origin, sorted by target and block."""
-
-    later: _Index
-    earlier: _Index  # or -1
-    origins: Column
-    targets: _Index
-    series: _Index
-    blocks: _Index
-
-    def take(self, rows: np.ndarray) -> "_Pairs":
-        return _Pairs(*(array[rows] for array in self))
 
 
 def fit(
@@ -48,107 +33,83 @@ def fit(
     table = carried_forward(table).observed()
     step, size = float(np.median(table.gaps())), table.values.shape[1]
     spans = (table.times[table.lasts()] - table.times[table.firsts()]) / step
-    span = float(np.quantile(spans[spans > 0], 0.9))
-    horizon = float(
-        np.clip(horizon / step, min(1, span), span * (0.5 if count < BLOCKS else 1))
-    )
+    span, are_few = float(np.quantile(spans[spans > 0], 0.9)), count < BLOCKS
+    horizon = float(np.clip(horizon / step, min(1, span), span / 2 if are_few else span))
     periods = _periods(table, step, calendar)
     memory = Memory.design(periods, horizon, span)
-    model = Filter(step, memory, fit_known(memory, table, step))
+    reader = Filter(step, memory, fit_known(memory, table, step))
 
-    rows = adjusted(model, table)
+    rows = adjusted(reader, table)
     values, starts = Values.of(rows), np.zeros(count)
     starts[rows.series[rows.firsts()]] = rows.times[rows.firsts()]
     # A long series is never forecast from its first steps, where the filter knows little.
-    settling = min(span / 10, 2 * max([horizon, *(p.length for p in periods)])) * (
-        count < BLOCKS
-    )
-    pairs = _draw_pairs(
-        values, starts, size, horizon, settling, np.random.default_rng(seed)
-    )
-    channels = _channels(table, values, pairs)
-    state, (wanted, places) = (
-        State.empty(model, None, count),
-        np.unique(pairs.earlier, return_inverse=True),
-    )
-    hidden = None if progress is None else not progress
-    with tqdm(
-        total=len(values.values),
-        desc="Filtering",
-        unit="value",
-        unit_scale=True,
-        disable=hidden,
-    ) as bar:
-        kept = feed(model, None, state, table, np.maximum(wanted, 0), bar.update)
-    kept.put(wanted < 0, Reading.empty(memory, 1))
+    slowest = max([horizon, *(period.length for period in periods)])
+    settling = min(span / 10, 2 * slowest) if are_few else 0.0
+    pairs = draw_pairs(values, starts, size, horizon, settling, np.random.default_rng(seed))
+    channels, state = _channels(table, values, pairs), State.empty(reader, None, count)
+    seen = _filter(reader, state, table, pairs, channels, horizon, progress)
 
-    times, truth = values.times[pairs.later], values.values[pairs.later]
-    last_times = np.where(
-        pairs.earlier < 0, starts[pairs.series], values.times[pairs.earlier]
-    )
-    pieces = [
-        features(
-            memory,
-            channels,
-            horizon,
-            kept.take(places[k])._replace(time=last_times[k]),
-            pairs.targets[k],
-            times[k],
-        )
-        for k in np.array_split(np.arange(len(times)), len(times) // 8192 + 1)
-    ]
-    seen, leads = (
-        Features(*map(np.concatenate, zip(*pieces, strict=True))),
-        times - last_times,
-    )
-    changes, weights = (truth - seen.last) / seen.unit, hats(leads, horizon)
+    leads = pairs.times - pairs.last_times
+    weights = hats(leads, horizon)
+    changes = (values.values[pairs.later] - seen.last) / seen.unit
     readout, heads = fit_readout(seen, weights, changes, pairs.targets, pairs.blocks, size)
 
-    network, used = None, np.ones(len(times), bool)
-    lengths = np.bincount(table.series)
-    if size > 1 and count >= _MANY_SERIES and np.median(lengths) <= _SHORT_SERIES:
+    network, used = None, np.ones(len(leads), bool)
+    is_short = np.median(np.bincount(table.series)) <= _SHORT_SERIES
+    if size > 1 and count >= _MANY_SERIES and is_short:
         held = pairs.blocks < BLOCKS // FOLDS
-        network, own = _network(
-            rows, count, horizon, pairs.take(held), times[held], seed, progress
-        )
+        fold = pairs.take(held)
+        candidate, own = _network(rows, count, horizon, fold, seed, progress)
         own = (own - seen.last[held, None]) / seen.unit[held, None]
-        found = shares(
-            heads[held],
-            own,
-            changes[held],
-            pairs.targets[held],
-            pairs.series[held] // BLOCKS % BLOCKS,
-            size,
-            pooled=True,
-        )
-        network = network._replace(shares=found) if found.any() else None
-        if network is not None:
-            heads[held] += found[pairs.targets[held]] * (own - heads[held])
-            used, state = held, state._replace(network=network.start(count))
-            network.advance(
-                state.network,
-                rows,
-                steps_of(rows, np.full(count, np.nan)),
-                np.zeros(0, int),
-            )
+        blocks = fold.series // BLOCKS % BLOCKS
+        found = shares(heads[held], own, changes[held], fold.targets, blocks, size, True)
+        if found.any():
+            network, used = candidate._replace(shares=found), held
+            heads[held] += found[fold.targets] * (own - heads[held])
+            state = state._replace(network=_run(network, rows, count, np.zeros(0, int))[0])
 
-    # Errors within a third of a horizon are about one error.
-    cells = np.unique(
-        [values.owners[pairs.later][used], times[used] // max(horizon / 3, 1)], axis=1
+    seen, errors = Features(*(part[used] for part in seen)), (changes - heads[:, 1])[used]
+    independent = _independent(pairs.take(used), size, horizon)
+    spread = fit_spread(
+        seen, weights[used], errors, pairs.targets[used], levels, independent
     )
-    independent = np.maximum(np.bincount(cells[0].astype(int) % size, minlength=size), 2.0)
-    calibration = (
-        Features(*(part[used] for part in seen)),
-        weights[used],
-        (changes - heads[:, 1])[used],
-    )
-    spread = fit_spread(*calibration, pairs.targets[used], levels, independent)
     reach = np.full(size, min(1.0, horizon))
-    np.maximum.at(reach, pairs.targets, np.minimum(leads, times - pairs.origins + 1))
+    np.maximum.at(reach, pairs.targets, np.minimum(leads, pairs.times - pairs.origins + 1))
     is_positive = np.nanmin(table.values, axis=0) >= 0
-    return Model(
-        model, horizon, reach, is_positive, channels, readout, network, spread
-    ), state
+    model = Model(reader, horizon, reach, is_positive, channels, readout, network, spread)
+    return model, state
+
+
+def _filter(
+    reader: Filter,
+    state: State,
+    table: Table,
+    pairs: Pairs,
+    channels: Channels,
+    horizon: float,
+    progress: bool | None,
+) -> Features:
+    """Feeds the table to the state, and gives the features of each pair."""
+    wanted, places = np.unique(pairs.earlier, return_inverse=True)
+    total = int(np.sum(~np.isnan(table.values)))
+    with progress_bar("Filtering", total, "value", progress) as bar:
+        kept = feed(reader, None, state, table, np.maximum(wanted, 0), bar.update)
+    kept.put(wanted < 0, Reading.empty(reader.memory, 1))
+
+    def piece(rows: np.ndarray) -> Features:
+        reading = kept.take(places[rows])._replace(time=pairs.last_times[rows])
+        targets, times = pairs.targets[rows], pairs.times[rows]
+        return features(reader.memory, channels, horizon, reading, targets, times)
+
+    pieces = map(piece, np.array_split(np.arange(len(places)), len(places) // 8192 + 1))
+    return Features(*map(np.concatenate, zip(*pieces, strict=True)))
+
+
+def _independent(pairs: Pairs, size: int, horizon: float) -> Column:
+    """How many errors each target has, if those within a third of a horizon are one."""
+    moments = pairs.times // max(horizon / 3, 1)
+    targets = np.unique([pairs.targets, pairs.series, moments], axis=1)[0].astype(int)
+    return np.maximum(np.bincount(targets, minlength=size), 2.0)
 
 
 def _periods(table: Table, step: float, calendar: Sequence[float]) -> list[Period]:
@@ -166,48 +127,7 @@ def _periods(table: Table, step: float, calendar: Sequence[float]) -> list[Perio
     )
 
 
-def _draw_pairs(
-    values: Values,
-    starts: Column,
-    size: int,
-    horizon: float,
-    settling: float,
-    rng: np.random.Generator,
-) -> _Pairs:
-    series, targets = np.divmod(values.owners, size)
-    quota = int(np.clip(20_000 * size, 60_000, 300_000)) // size
-    later = []
-    for target in range(size):
-        (usable,) = np.nonzero(
-            (targets == target) & (values.times > starts[series] + settling)
-        )
-        later.append(np.resize(rng.permutation(usable), min(quota, 30 * len(usable))))
-    later = np.concatenate(later)
-    times, series, targets = values.times[later], series[later], targets[later]
-    # Some leads are even in their logarithm, or a long horizon would have few short ones.
-    share = 1 - rng.random(len(later))
-    leads = np.where(
-        rng.random(len(later)) < 0.25, np.expm1(share * np.log1p(horizon)), share * horizon
-    )
-    origins = np.maximum(
-        np.minimum(times - leads, np.nextafter(times, -np.inf)), starts[series] + settling
-    )
-    earlier = last_not_after(values.owners, values.times, values.owners[later], origins)
-    if len(starts) >= BLOCKS:
-        blocks = series % BLOCKS
-    else:
-        blocks = np.empty(len(later), int)
-        for target in np.unique(targets):
-            own = times[targets == target]
-            blocks[targets == target] = (
-                np.searchsorted(np.sort(own), own) * BLOCKS // len(own)
-            )
-    return _Pairs(later, earlier, origins, targets, series, blocks).take(
-        np.lexsort((blocks, targets))
-    )
-
-
-def _channels(table: Table, values: Values, pairs: _Pairs) -> Channels:
+def _channels(table: Table, values: Values, pairs: Pairs) -> Channels:
     size = table.values.shape[1]
     counts = np.bincount(values.owners)
     magnitudes = np.bincount(values.owners, np.abs(values.values)) / np.maximum(counts, 1)
@@ -236,22 +156,20 @@ def _channels(table: Table, values: Values, pairs: _Pairs) -> Channels:
 
 
 def _network(
-    rows: Table,
-    count: int,
-    horizon: float,
-    held: _Pairs,
-    times: Column,
-    seed: int,
-    progress: bool | None,
+    rows: Table, count: int, horizon: float, held: Pairs, seed: int, progress: bool | None
 ) -> tuple[Network, Heads]:
     """Trained without the first fold's series, and its forecasts of their pairs."""
     is_held = rows.series % BLOCKS < BLOCKS // FOLDS
     network, rows = fit_network(rows, horizon, is_held, seed, progress), rows.take(is_held)
     origins = last_not_after(rows.series, rows.times, held.series, held.origins)
     wanted, places = np.unique(origins, return_inverse=True)
-    outlooks = network.advance(
-        network.start(count), rows, steps_of(rows, np.full(count, np.nan)), wanted
-    )
-    return network, network(
-        outlooks[places, held.targets], held.targets, times - rows.times[origins]
-    )
+    outlooks = _run(network, rows, count, wanted)[1][places, held.targets]
+    return network, network(outlooks, held.targets, held.times - rows.times[origins])
+
+
+def _run(
+    network: Network, rows: Table, count: int, wanted: np.ndarray
+) -> tuple[Any, np.ndarray]:
+    """The state after whole series, and the `wanted` rows' outlooks."""
+    state, dt = network.start(count), steps_of(rows, np.full(count, np.nan))
+    return state, network.advance(state, rows, dt, wanted)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._arguments import as_size, check_option
+from .._arguments import as_size
 from . import _backtest
 from ._clock import as_horizon
 from ._fitted import (
@@ -96,7 +96,6 @@ class Forecaster:
             last target value may hold those already.
         - `progress`: whether to show bars. None shows them on a terminal.
         """
-        check_option("progress", progress, (None, False, True))
         read = read_data(self.is_duration, data, time, targets, series, known)
         self.fitted = fit_table(
             self.horizon, self.quantiles, self.seed, *read, progress=progress
@@ -184,7 +183,7 @@ class Forecaster:
         """
         names = {"time": None, "targets": None, "series": None, "known": ()}
         names |= {} if self.fitted is None else self.fitted.columns._asdict()
-        names, clock, table, labels, _ = read_data(
+        names, clock, table, labels, repeats = read_data(
             self.is_duration, data, **(names | columns)
         )
         horizon, start = self.horizon * clock.second, None
@@ -220,7 +219,7 @@ class Forecaster:
             self.quantiles,
             progress,
         )
-        scores.attrs["summary"] = first.summary
+        scores.attrs = {"summary": first.summary, "repeats": repeats}
         return scores.set_axis(pd.Index(names.targets, name="target"))
 
     def plot(
