@@ -5,6 +5,8 @@ resistor and two RC pairs lower that under load. `python -m benchmarks plant bat
 a real one in the same way.
 """
 
+import warnings
+
 import jax.random as jr
 import numpy as np
 
@@ -16,7 +18,7 @@ def discharge(seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     rng = np.random.default_rng(seed)
     dt = rng.uniform(0.5, 3.5, 1500)
     current = np.repeat(rng.normal(-2.5, 2, 150), 10)
-    charge = 1 + np.cumsum(current * dt) / (2.3 * 3600)
+    charge = 1 + np.cumsum(current * dt) / (2 * 3600)
     pairs, drops = np.zeros(2), []
     for step, amperes in zip(dt, current, strict=True):
         kept = np.exp(-step / np.array([8, 90]))
@@ -29,14 +31,18 @@ def discharge(seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         + drops
         + 0.001 * rng.normal(size=1500)
     )
-    return voltage[:, None], current[:, None], dt
+    rows = np.minimum.accumulate(charge) > 0.15
+    return voltage[rows, None], current[rows, None], dt[rows]
 
 
 def main() -> None:
     ys, us, dt = map(list, zip(*map(discharge, range(4)), strict=True))
-    linear = ctmem.DMDcMemory.from_data(
-        ys, us, dt, state_size=3, width=0, readout_width=16, key=jr.key(0)
-    )
+    # A refined fit would mimic the voltage's curve with a second integrator, and train
+    # badly. The plain one only bends its charge mode, which is warned of and harmless.
+    with warnings.catch_warnings(action="ignore"):
+        linear = ctmem.DMDcMemory.from_data(
+            ys, us, dt, state_size=3, refine=False, width=0, readout_width=16, key=jr.key(0)
+        )
     # Every discharge starts from a full cell, so whole ones run from `init_state()`.
     trained, _ = ctmem.train(
         linear, ys, us, dt, window=None, context=0, validation=discharge(4),
