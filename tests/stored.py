@@ -87,7 +87,9 @@ def outputs(model):
     if isinstance(model, ctmem.DMDcFit):
         return model.simulate(us, model.warm_up(*_logs()))
     if isinstance(model, ctmem.DMDcMemory):
-        return np.asarray(model(us, dt, model.warm_up(us[:, :1], us, dt)))
+        return np.asarray(
+            model(us, dt, model.warm_up(model(_logs()[1], 0.5), _logs()[1], 0.5))
+        )
     if isinstance(model, tuple):
         return np.asarray(
             model[0](us, dt, model[1], method=ctmem.ODE(interpolation="linear"))
