@@ -153,7 +153,7 @@ class Model(NamedTuple):
 
     def read(self, table: Table, count: int) -> State:
         """The state of `count` series after a history."""
-        return self.extend(State.empty(self.filter, self.network, 0), table, count)
+        return self.extend(State.empty(self.filter, self.network, count), table, count)
 
     def extend(self, state: State, table: Table, count: int) -> State:
         """The state after later rows. It may be the one given, changed."""
