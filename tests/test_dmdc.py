@@ -132,6 +132,9 @@ def test_a_growing_plant_is_kept_only_on_request():
     assert error(fitted(ys, us, stability=None)(us), ys) < 1e-4
     with pytest.warns(UserWarning, match="growing mode"):
         assert poles(fitted(ys, us)).real.max() <= 0
+    dt = np.random.default_rng(0).uniform(0.5, 1.5, 200)
+    with pytest.warns(UserWarning, match="growing mode"):
+        fitted(run(us, dt, J=np.diag([0.02, -0.3])), us, dt, state_size=2)
 
 
 def test_nothing_blows_up_and_a_marginal_mode_grows_linearly():

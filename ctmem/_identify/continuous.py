@@ -26,7 +26,7 @@ _LONGEST_WINDOW, _SAMPLE = 2048, 512  # rows
 class ContinuousFit(NamedTuple):
     system: System  # with states of about zero mean and unit variance
     start: Float[np.ndarray, " states"]  # before the first row
-    mismatch: float  # the root mean square difference from the discrete fit's outputs
+    mismatch: float  # the root mean square error that stability or continuity cost
     sample: Record  # the first rows
 
 
@@ -62,6 +62,10 @@ def fit_continuous(
         # Noise that drives the system has no free run to match, and would bias the poles.
         if fit.B.any() or best.error < 0.25:
             system = best.system
+        if stable and np.abs(fit.eigenvalues[0]) > 1 + 0.01 / span:
+            # What stability cost is the error beyond that of a model that may grow.
+            free = _refine_in_stages(_to_continuous(fit, np.inf)[0], records, 10 / span)
+            mismatch = float(np.sqrt(max(best.error - free.error, 0)))
     elif changed:
         system = refine(system, records, _SAMPLE, None).system
         rows = next(r for r in complete_runs(grid) if len(r.ys) > fit.delays)
