@@ -1,14 +1,21 @@
 import argparse
 
 from . import forecasts, plants, speed
+from .runner import commands, report
 
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    commands = parser.add_subparsers(required=True)
-    for name, module in (("speed", speed), ("plant", plants), ("forecast", forecasts)):
-        about = module.__doc__
-        module.add_arguments(commands.add_parser(name, description=about, help=about))
+    subparsers = parser.add_subparsers(required=True)
+    for name, add, about in (
+        ("list", commands.add_list, commands.add_list.__doc__),
+        ("run", commands.add_run, commands.add_run.__doc__),
+        ("report", report.add_report, report.add_report.__doc__),
+        ("speed", speed.add_arguments, speed.__doc__),
+        ("plant", plants.add_arguments, plants.__doc__),
+        ("forecast", forecasts.add_arguments, forecasts.__doc__),
+    ):
+        add(subparsers.add_parser(name, description=about, help=about))
     options = parser.parse_args(arguments)
     options.run(options)
 

@@ -1,6 +1,7 @@
-"""Reads the public data sets from a folder."""
+"""Reads the public data sets."""
 
 import argparse
+import gzip
 import io
 import pathlib
 import tarfile
@@ -9,7 +10,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import scipy.io
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
+
+from .download import find
 
 
 class Log(NamedTuple):
@@ -32,12 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_false",
         help="score validation data, to choose settings",
     )
-
-
-def find(folder: pathlib.Path, pattern: str) -> pathlib.Path:
-    for path in sorted(folder.glob(pattern)):
-        return path
-    raise SystemExit(f"No file matches {folder / pattern}. The docs say where to get it.")
 
 
 def silverbox(folder: pathlib.Path) -> Log:
@@ -72,6 +69,18 @@ def in_seconds(log: Log) -> Log:
         ys, us = (np.bincount(seconds, values[:, 0]) / counts for values in log[:2])
     following = seconds[np.searchsorted(seconds, np.arange(len(counts)))]
     return Log(ys[:, None], us[following, None], 1.0)
+
+
+def mnist(
+    folder: pathlib.Path, part: str
+) -> tuple[UInt8[np.ndarray, "images 784"], UInt8[np.ndarray, " images"]]:
+    """The pixels and labels of "train" or "t10k"."""
+
+    def read(name: str, header: int) -> np.ndarray:
+        contents = find(folder, f"mnist/{part}-{name}-ubyte.gz").read_bytes()
+        return np.frombuffer(gzip.decompress(contents), np.uint8, offset=header)
+
+    return read("images-idx3", 16).reshape(-1, 784), read("labels-idx1", 8)
 
 
 def etth1(folder: pathlib.Path) -> pd.DataFrame:

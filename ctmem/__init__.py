@@ -8,6 +8,7 @@ from ._analysis import modes as modes
 from ._analysis import spectral_radius as spectral_radius
 from ._analysis import steady_state as steady_state
 from ._analysis import step_response as step_response
+from ._devices import shard_vmap as shard_vmap
 from ._engine.history import HistoryState as HistoryState
 from ._engine.interpolation import InterpolatedState as InterpolatedState
 from ._engine.method import Exact as Exact

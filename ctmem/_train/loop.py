@@ -1,6 +1,7 @@
 """The one training loop."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
 from .._arguments import as_positive, as_size
+from .._devices import placed_like
 from .._progress import progress_bar
 from .._stability import project_stable, stability_penalty
 from .._weight_decay import weight_decay_mask
@@ -76,7 +78,9 @@ def minimise(
 
     **Arguments:**
 
-    - `loss`: `loss(model, data, key)` draws a batch with `key`, and returns a scalar.
+    - `loss`: `loss(model, data, key)` draws a batch with `key`, and returns a scalar. If it
+        maps over the batch by [`ctmem.shard_vmap`][], all devices share the work. If it is
+        an Equinox module, runs that differ only in arrays and `learning_rate` compile once.
     - `model`: its floating arrays are trained.
     - `data`: any pytree of arrays.
     - `validate`: `validate(model)` gives a score, where less is better. It gets the model
@@ -116,19 +120,15 @@ def minimise(
     )
     patience = updates if patience is None else as_size("patience", patience)
     weight = as_positive("stability_weight", stability_weight, or_zero=True)
-    if optimiser is None:
-        optimiser = _default_optimiser(as_positive("learning_rate", learning_rate), updates)
-    assert optimiser is not None
+    peak = as_positive("learning_rate", learning_rate) if optimiser is None else 0.0
     # Strong types from the start, or the second call would compile again.
     model, data = jax.tree.map(_on_device, (model, data))
     parameters, rest = eqx.partition(model, eqx.is_inexact_array)
-    carry = parameters, optimiser.init(parameters)
-
-    def objective(parameters: PyTree, data: PyTree, key: PRNGKeyArray) -> Array:
-        model = eqx.combine(parameters, rest)
-        return loss(model, data, key) + stability_penalty(model, weight=weight)
-
-    advance = _compile(objective, optimiser, min(every, updates))
+    step = _Step(loss, rest, weight, optimiser, jnp.asarray(peak), updates)
+    carry = parameters, step.optimiser().init(parameters)
+    if not isinstance(loss, eqx.Module):
+        # A function may read variables that have changed, so it is traced anew.
+        step = functools.partial(step)
 
     def score(model: PyTree) -> float:
         return (
@@ -144,13 +144,19 @@ def minimise(
     with progress_bar("Training", updates, "update", progress) as bar:
         while checks[-1] < updates and len(checks) - 1 - best < patience:
             count = min(every, updates - checks[-1])
-            carry, log, finite = advance(
-                carry, data, key, np.int32(checks[-1]), np.int32(count)
+            carry, log, finite = _advance(
+                step,
+                min(every, updates),
+                carry,
+                data,
+                key,
+                np.int32(checks[-1]),
+                np.int32(count),
             )
             logs.append(np.asarray(log)[:count])
             if not (finite and np.isfinite(logs[-1]).all()):
                 raise DivergenceError(_explain(history()), model, history())
-            latest = eqx.combine(carry[0], rest)
+            latest = eqx.combine(placed_like(carry[0], parameters), rest)
             checks.append(checks[-1] + count)
             scores.append(score(latest))
             if validate is None or scores[-1] < np.nan_to_num(scores[best], nan=np.inf):
@@ -164,18 +170,46 @@ def minimise(
     return model, history()
 
 
-def _default_optimiser(peak: float, updates: int) -> optax.GradientTransformation:
-    rise = updates // 20 + 1
-    schedule = optax.warmup_cosine_decay_schedule(
-        peak / rise, peak, rise, updates + 2, peak / 1000
-    )
-    return optax.chain(
-        optax.clip_by_global_norm(1.0),
-        # A good start has tiny gradients, which the usual epsilon would drown.
-        optax.adamw(
-            schedule, b2=0.99, eps=1e-12, weight_decay=1e-4, mask=weight_decay_mask
-        ),
-    )
+class _Step(eqx.Module):
+    """One update, which also gives its loss and gradient norm."""
+
+    loss: Loss
+    rest: PyTree
+    stability_weight: float
+    given: optax.GradientTransformation | None
+    peak: Float[Array, ""]
+    updates: int
+
+    def optimiser(self) -> optax.GradientTransformation:
+        if self.given is not None:
+            return self.given
+        rise = self.updates // 20 + 1
+        shape = optax.warmup_cosine_decay_schedule(
+            1 / rise, 1, rise, self.updates + 2, 1e-3
+        )
+        return optax.chain(
+            optax.clip_by_global_norm(1.0),
+            # A good start has tiny gradients, which the usual epsilon would drown.
+            optax.adamw(
+                lambda count: self.peak * shape(count),
+                b2=0.99,
+                eps=1e-12,
+                weight_decay=1e-4,
+                mask=weight_decay_mask,
+            ),
+        )
+
+    def __call__(self, carry: Any, data: PyTree, key: PRNGKeyArray) -> tuple[Any, Array]:
+        def objective(parameters: PyTree) -> Array:
+            model = eqx.combine(parameters, self.rest)
+            penalty = stability_penalty(model, weight=self.stability_weight)
+            return self.loss(model, data, key) + penalty
+
+        parameters, moments = carry
+        value, slopes = jax.value_and_grad(objective)(parameters)
+        change, moments = self.optimiser().update(slopes, moments, parameters)
+        parameters = project_stable(optax.apply_updates(parameters, change))
+        return (parameters, moments), jnp.array([value, optax.tree.norm(slopes)], float)
 
 
 def _on_device(leaf: Any) -> Any:
@@ -184,29 +218,25 @@ def _on_device(leaf: Any) -> Any:
     return jnp.asarray(leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
 
 
-def _compile(
-    objective: Loss, optimiser: optax.GradientTransformation, most: int
-) -> Callable:
+@eqx.filter_jit
+def _advance(
+    step: Callable,
+    most: int,
+    carry: Any,
+    data: PyTree,
+    key: PRNGKeyArray,
+    first: Array,
+    count: Array,
+) -> Any:
     """Makes `count` updates, up to `most`, and logs each one's loss and gradient norm."""
 
-    @eqx.filter_jit
-    def advance(
-        carry: Any, data: PyTree, key: PRNGKeyArray, first: Array, count: Array
-    ) -> Any:
-        def update(index: Array, state: Any) -> Any:
-            (parameters, moments), log = state
-            batch_key = jr.fold_in(key, first + index)
-            value, slopes = jax.value_and_grad(objective)(parameters, data, batch_key)
-            change, moments = optimiser.update(slopes, moments, parameters)
-            parameters = project_stable(optax.apply_updates(parameters, change))
-            entry = jnp.array([value, optax.tree.norm(slopes)], log.dtype)
-            return (parameters, moments), log.at[index].set(entry)
+    def update(index: Array, state: Any) -> Any:
+        carry, entry = step(state[0], data, jr.fold_in(key, first + index))
+        return carry, state[1].at[index].set(entry)
 
-        carry, log = lax.fori_loop(0, count, update, (carry, jnp.zeros((most, 2))))
-        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(carry[0])]
-        return carry, log, jnp.array(finite).all()
-
-    return advance
+    carry, log = lax.fori_loop(0, count, update, (carry, jnp.zeros((most, 2))))
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(carry[0])]
+    return carry, log, jnp.array(finite).all()
 
 
 def _explain(history: History) -> str:

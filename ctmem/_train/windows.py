@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -15,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments import as_size
+from .._devices import devices_of, shard_vmap
 from .._layers.base import AbstractLayer, Key
 from .._layers.dmdc import DMDcMemory
 from .._numerics.dtypes import working_dtype
@@ -99,6 +99,20 @@ class _Logs(eqx.Module):
         return jnp.array([jnp.sum(errors**2), seen.sum()], errors.dtype)
 
 
+class _Loss(eqx.Module):
+    batch_size: int
+    penalty: Callable[[Any], Any] | None
+    devices: tuple[Any, ...]
+
+    def __call__(self, model: Any, data: _Logs, key: PRNGKeyArray) -> Array:
+        window_key, dropout_key = jr.split(key)
+        starts = data.draw(self.batch_size, window_key)
+        errors = shard_vmap(functools.partial(data.error, model), devices=self.devices)
+        total, count = errors(starts, jr.split(dropout_key, len(starts))).sum(axis=0)
+        penalty = 0 if self.penalty is None else self.penalty(model)
+        return total / jnp.maximum(count, 1) + penalty
+
+
 def train(
     model: Any,
     ys: Any,
@@ -115,7 +129,8 @@ def train(
 ) -> tuple[Any, History]:
     """Trains a layer or a stack to give `ys` from `us`, in free runs over random windows.
 
-    The loss is the mean squared error, in deviations of each output.
+    The loss is the mean squared error, in deviations of each output. Each batch is split
+    over all devices, unless you have placed the model on some by `jax.device_put`.
 
     **Arguments:**
 
@@ -180,13 +195,9 @@ def train(
             )
         return _Logs(usable, scale, context, window)
 
-    def loss(model: Any, data: _Logs, key: PRNGKeyArray) -> Array:
-        window_key, dropout_key = jr.split(key)
-        starts = data.draw(batch_size, window_key)
-        errors = jax.vmap(lambda start, key: data.error(model, start, key))
-        total, count = errors(starts, jr.split(dropout_key, len(starts))).sum(axis=0)
-        return total / jnp.maximum(count, 1) + (0 if penalty is None else penalty(model))
-
+    # A penalty may read variables that have changed, so it is traced anew.
+    penalty = None if penalty is None else functools.partial(penalty)
+    loss = _Loss(batch_size, penalty, devices_of(model))
     validate = None
     if held_out:
         checked = logs("validation", held_out)
