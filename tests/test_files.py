@@ -48,7 +48,9 @@ def test_a_model_comes_back_the_same(path, name):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(FOLDER.glob("*/*.safetensors")), ids=lambda f: f.stem
+    "file",
+    sorted(FOLDER.glob("*/*.safetensors")),
+    ids=lambda f: f"{f.parent.name}-{f.stem}",
 )
 def test_the_files_of_every_format_give_their_outputs(file):
     expected = np.loadtxt(file.with_suffix(".txt"))

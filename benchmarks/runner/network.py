@@ -18,7 +18,7 @@ Clock = Literal["true", "hidden", "feature"]
 
 
 class Network(eqx.Module):
-    """An optional GELU encoder, the layer, and a GELU perceptron on its outputs.
+    """An optional gated encoder, the layer, and a GELU perceptron on its outputs.
 
     `layer(in_size, size, horizon, key)` makes the layer. `clock` says whether that gets the
     true steps, steps of 1, or steps of 1 and the true ones as an input.
@@ -48,7 +48,7 @@ class Network(eqx.Module):
     ):
         keys, in_size = jr.split(key, 4), like.us.shape[1] + (clock == "feature")
         self.clock, self.reads_state = clock, reads_state
-        self.encoder = eqx.nn.Linear(in_size, encoder, key=keys[0]) if encoder else None
+        self.encoder = eqx.nn.Linear(in_size, 2 * encoder, key=keys[0]) if encoder else None
         self.layer = layer(encoder or in_size, size, len(like.us), keys[1])
         width = size if reads_state else getattr(self.layer, "out_size", size)
         self.hidden = eqx.nn.Linear(width, hidden, key=keys[2])
@@ -73,7 +73,8 @@ class Network(eqx.Module):
         if self.clock == "feature":
             us = jnp.column_stack([us, jnp.broadcast_to(dt, len(us))])
         if self.encoder is not None:
-            us = jax.nn.gelu(jax.vmap(self.encoder)(us))
+            gates, values = jnp.split(jax.vmap(self.encoder)(us), 2, axis=1)
+            us = jax.nn.gelu(gates) * values
         if isinstance(layer, AbstractBaseline):
             return layer(us, count)
         dt = dt if self.clock == "true" else 1.0

@@ -6,13 +6,11 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
-from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 import ctmem
 
@@ -56,8 +54,8 @@ def supervised(
 ) -> Trial:
     """Trains a `Network` with the options `network`.
 
-    Its sizes are changed to `match` those of the options `like`. `watch` gives figures at
-    every validation, and `inspect` those of the best model, which is also tested on `probes`.
+    Its sizes change to `match` those of the options `like`. `watch` gives figures at each
+    validation, and `inspect` those of the best model, which is also tested on `probes`.
     """
     main = task(folder)
     others = {name: make(folder) for name, make in (probes or {}).items()}
@@ -69,6 +67,7 @@ def supervised(
         if what == "parameters":
             return sizes.parameters(shapes)
         every_row = example._replace(mask=jnp.ones(len(example.us), bool))
+        every_row = example if options.get("reads_state") else every_row
         run = functools.partial(Network.__call__, key=jr.key(0))
         return sizes.flops(run, shapes, every_row) // len(example.us)
 
@@ -85,7 +84,7 @@ def supervised(
         model_key, batch_key = jr.split(jr.key(seed))
         watched: list[Figures] = []
 
-        def validate(model: Network) -> Array:
+        def validate(model: Network) -> float:
             watched.append({} if watch is None else watch(model))
             return _score(model, main, VALIDATION)["loss"]
 
@@ -97,7 +96,7 @@ def supervised(
         scored = {"validation": (main, VALIDATION), "test": (main, TEST)}
         scored |= {name: (other, TEST) for name, other in others.items()}
         figures = {
-            f"{name}_{figure}": float(value)
+            f"{name}_{figure}": value
             for name, (task, split) in scored.items()
             for figure, value in _score(model, task, split).items()
         }
@@ -132,20 +131,22 @@ class _Loss(eqx.Module):
         return loss if self.penalty is None else loss + self.penalty(model)
 
 
-def _score(model: Network, task: Task, split: int) -> dict[str, Float[Array, ""]]:
+def _score(model: Network, task: Task, split: int) -> dict[str, float]:
     """The means over a whole split."""
     size = task.sizes[split]
-    batches = np.resize(np.arange(size), (-(-size // 128), min(size, 128)))
+    batches = np.resize(np.arange(size), (-(-size // 128), 128))
+    errors = [_errors_on(model, _examples(task, split, batch)) for batch in batches]
     return {
-        name: values.ravel()[:size].mean()
-        for name, values in _errors_at(model, task, split, batches).items()
+        name: float(np.concatenate([part[name] for part in errors])[:size].mean())
+        for name in errors[0]
     }
 
 
 @eqx.filter_jit
-def _errors_at(model: Network, task: Task, split: int, batches: Array) -> dict[str, Array]:
-    def one(index: Array) -> dict[str, Array]:
-        example = task.example(split, index)
-        return _errors(model(example), example)
+def _examples(task: Task, split: int, indices: Int[Array, " batch"]) -> Example:
+    return eqx.filter_vmap(functools.partial(task.example, split))(indices)
 
-    return lax.map(jax.vmap(one), batches)
+
+@eqx.filter_jit
+def _errors_on(model: Network, examples: Example) -> dict[str, Float[Array, " batch"]]:
+    return eqx.filter_vmap(lambda example: _errors(model(example), example))(examples)

@@ -104,5 +104,5 @@ def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> lis
             response, "Trained impulse responses", xlabel="Lag, rows",
             ylabel="Norm of the impulse response",
         ),
-        tables(ablations, {"Last loss": figure("last_loss"), "Test loss": figure("test_loss")}),
+        tables(ablations, {"Test loss": figure("test_loss")}),
     ]  # fmt: skip

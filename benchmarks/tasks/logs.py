@@ -33,7 +33,7 @@ def adding(folder: pathlib.Path, *, rows: int) -> Splits:
 
 
 def lorenz(folder: pathlib.Path, *, rows: int) -> Splits:
-    """Lorenz's chaotic system every 0.02 of its time, with x pushed on one row in twenty."""
+    """Lorenz's chaotic system every 0.02 of its time, with x pushed on 5% of the rows."""
     rng = np.random.default_rng(0)
     us = 100 * rng.normal(size=(3 * rows, 1)) * (rng.random((3 * rows, 1)) < 0.05)
 

@@ -13,8 +13,8 @@ import pandas as pd
 from jaxtyping import Array, Int, Integer
 
 from .. import data
+from .. import listops as language
 from ..download import find
-from . import listops as language
 from .task import Example, Task
 
 _Split = tuple[Integer[np.ndarray, "_ _"], Integer[np.ndarray, " _"]]

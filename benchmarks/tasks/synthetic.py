@@ -1,4 +1,4 @@
-"""Tasks that are drawn at random, on the device. Each takes a data folder and ignores it."""
+"""Tasks that are drawn at random, on the device. None reads its data folder."""
 
 import pathlib
 
@@ -36,7 +36,10 @@ def adding(folder: pathlib.Path, *, length: int, uneven: bool = False) -> Task:
         rows = jr.randint(mark_key, (2,), 0, half) + jnp.array([0, half])
         marks = jax.nn.one_hot(rows, length).sum(axis=0)
         total = jnp.sum(values * marks)[None, None]
-        us = jnp.stack([values, marks], axis=1)
+        # As z-scores, like the pixels of the images.
+        share = 2 / length
+        marks = (marks - share) / (share * (1 - share)) ** 0.5
+        us = jnp.stack([(values - 0.5) * 12**0.5, marks], axis=1)
         return Example(us, total, _steps(step_key, length, uneven))
 
     return generated(draw, 1)
@@ -76,8 +79,8 @@ def sinusoids(
     rate: float = 1.0,
 ) -> Task:
     """Three sinusoids with periods of 12 to 120, of variance 1 together, and `rate`
-    samples in each unit of time for `length` units. The target, in the second half, is their
-    mean between the two `lags`: a pure delay if those are equal.
+    samples in each unit of time for `length` units. The target, in the second half, is
+    their mean between the two `lags`: a pure delay if those are equal.
     """
     rows, centre, width = round(length * rate), sum(lags) / 2, lags[1] - lags[0]
 

@@ -21,7 +21,7 @@ from .._generators.bank import DecayFlow, ModeBank
 from .._numerics.rounding import matmul
 from .chunks import Outputs, scan_chunks
 from .interpolation import without_pasts
-from .method import dividing
+from .method import Exact, dividing
 from .ode import ODE, Interval, Method, scan_ode
 from .recurrence import shift_down, solve_recurrence
 from .rows import Rows, quarantine
@@ -73,7 +73,7 @@ def scan_history(
     size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
-        relative, state = _run_groups(rates, shares, rows, state, size, method.is_parallel)
+        relative, state = _run_groups(rates, shares, rows, state, size, method)
         if read is None:
             return None, state
         return rows.blank(read(rows.blank(rows.us), relative)), state
@@ -107,7 +107,7 @@ def _run_groups(
     rows: Rows,
     state: HistoryState,
     size: int,
-    parallel: bool,
+    method: Exact,
 ) -> tuple[Channels, HistoryState]:
     elapsed = rows.elapsed().reshape(-1, size)
     resets = jnp.zeros(len(rows), bool) if rows.reset is None else rows.reset
@@ -140,7 +140,7 @@ def _run_groups(
         groups,
         state.modes,
         drives,
-        parallel,
+        method,
     )
     carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
     if rows.reset is not None:

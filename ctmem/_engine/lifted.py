@@ -63,9 +63,7 @@ def scan_lifted(
 
     def run(groups: Rows, start: LinearState) -> tuple[Outputs, LinearState]:
         drives = spread(groups.us, to_state)
-        xs, state = solve_recurrence(
-            flow, transition, groups, start, drives, method.is_parallel
-        )
+        xs, state = solve_recurrence(flow, transition, groups, start, drives, method)
         if not emit:
             return None, state
         carried = collect(shift_down(xs, start.x + start.error), from_state)

@@ -75,9 +75,7 @@ def _scan_rows(
         else:
             transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(rows.dt)
             drives = projections.drives(transitions, us)
-        xs, state = solve_recurrence(
-            flow, transitions, rows, state, drives, method.is_parallel
-        )
+        xs, state = solve_recurrence(flow, transitions, rows, state, drives, method)
         if not emit:
             return None, state
         return rows.blank(collect(xs, projections.readout) + projections.direct(us)), state

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 
 from .._arguments import as_size, check_option
+from .kernel import has_kernel
 
 
 class Exact(eqx.Module):
@@ -20,8 +21,15 @@ class Exact(eqx.Module):
 
     parallel: bool | None = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
+    kernel: bool | None = eqx.field(static=True)
 
-    def __init__(self, *, parallel: bool | None = None, chunk_size: int | None = None):
+    def __init__(
+        self,
+        *,
+        parallel: bool | None = None,
+        chunk_size: int | None = None,
+        kernel: bool | None = None,
+    ):
         """**Arguments:**
 
         - `parallel`: whether the rows of a chunk are combined as a tree, in a number of
@@ -31,14 +39,22 @@ class Exact(eqx.Module):
         - `chunk_size`: how many rows have their states in memory at once. By default
             the whole sequence if `parallel`, and else about a twelfth of it, up to
             2,048 rows.
+        - `kernel`: whether, if `parallel`, mode pairs in float32 with no resets are swept
+            by a Mosaic GPU kernel and not as a tree. By default they are on an H100 or H200
+            with jax 0.11 or later, if it is the only device or the call is in `shard_map`.
         """
         check_option("parallel", parallel, (None, False, True))
-        self.parallel = parallel
+        check_option("kernel", kernel, (None, False, True))
+        self.parallel, self.kernel = parallel, kernel
         self.chunk_size = None if chunk_size is None else as_size("chunk_size", chunk_size)
 
     @property
     def is_parallel(self) -> bool:
         return jax.default_backend() != "cpu" if self.parallel is None else self.parallel
+
+    @property
+    def uses_kernel(self) -> bool:
+        return has_kernel() if self.kernel is None else self.kernel
 
     def rows_per_chunk(self, length: int, width: int, group: int = 1) -> int:
         """For `length` rows of `width` numbers, each standing for `group` of the user's."""

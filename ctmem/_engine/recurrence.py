@@ -5,6 +5,7 @@ Stating it as one gives JAX derivatives of every order: the backward pass is the
 sweep in reverse, and no loop is ever differentiated.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,9 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._generators.dense_flow import DenseFlow
 from .._generators.flow import AbstractFlow, Vector
+from .._generators.pairs import PairFlow
 from .._numerics.rounding import two_sum
-from .method import dividing
+from .kernel import sweep_pairs
+from .method import Exact, dividing
 from .rows import Rows
 from .state import LinearState
 
@@ -37,7 +41,7 @@ class _Recurrence(eqx.Module):
     links: _Links
     elapsed: Float[Array, " time"]
     across_lane: Any  # the transition of a whole lane, if all lanes share one
-    parallel: bool = eqx.field(static=True)
+    schedule: Callable = eqx.field(static=True)
     lane: int = eqx.field(static=True)
 
     def advance(
@@ -70,8 +74,7 @@ class _Recurrence(eqx.Module):
             links, elapsed = jax.tree.map(
                 lambda a: jnp.roll(a, -1, axis=0), (links, elapsed)
             )
-        schedule = _as_tree if self.parallel else _in_lanes if self.lane > 1 else _in_turn
-        states, last = schedule(self, start, links, elapsed, drives, reverse)
+        states, last = self.schedule(self, start, links, elapsed, drives, reverse)
         return states.x, last.error + (last.x - states.x[0 if reverse else -1])
 
     def span(self, elapsed: Array, reset: Array | None) -> _Links:
@@ -87,7 +90,7 @@ def solve_recurrence(
     rows: Rows,
     start: LinearState,
     drives: States,
-    parallel: bool,
+    method: Exact,
 ) -> tuple[States, LinearState]:
     """The state after every row, and the last one with its rounding error.
 
@@ -98,11 +101,20 @@ def solve_recurrence(
     else:  # A masked row has dt = 0, which already keeps the state.
         shared, links = None, _Links(transitions, None, rows.reset)
     lane, across = dividing(len(rows), LONGEST_LANE * 2 // 3), None
-    if parallel or not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
-        lane = 1
-    elif rows.is_even and rows.mask is None:
-        across = flow.repeated(transitions, rows.dt, lane)
-    recurrence = _Recurrence(flow, shared, links, rows.elapsed(), across, parallel, lane)
+    if method.is_parallel:
+        has_kernel = isinstance(flow, PairFlow) and drives.dtype == jnp.float32
+        schedule = (
+            _by_kernel
+            if has_kernel and rows.reset is None and method.uses_kernel
+            else _as_tree
+        )
+    elif not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
+        schedule = _in_turn
+    else:
+        schedule = _in_lanes
+        if rows.is_even and rows.mask is None:
+            across = flow.repeated(transitions, rows.dt, lane)
+    recurrence = _Recurrence(flow, shared, links, rows.elapsed(), across, schedule, lane)
     xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
     return xs, LinearState(xs[-1], error)
 
@@ -213,16 +225,67 @@ def _as_tree(
 ) -> tuple[LinearState, LinearState]:
     """All rows at once. A span of rows is just its time, whether it holds a reset, and
     the state that it makes from zero.
+
+    A dense step branches on its time, which stalls a GPU. So a small one keeps A - I.
     """
+    flow, extents, add, link = recurrence.flow, elapsed, jnp.add, recurrence.span
+    if isinstance(flow, DenseFlow) and flow.is_costly:
+
+        def matrix(row: _Links, _: Array) -> Array:
+            change = flow.as_matrix(
+                recurrence.shared if row.transition is None else row.transition
+            )
+            return change if row.mask is None else jnp.where(row.mask, change, 0)
+
+        def add(first: Array, second: Array) -> Array:
+            return flow.compose((first,), (second,))[0]
+
+        def link(change: Array, reset: Array | None) -> _Links:
+            return _Links(
+                (change if reset is None else jnp.where(reset, 0, change),), None, reset
+            )
+
+        extents = jax.vmap(matrix)(links, elapsed)
 
     def cross(state: LinearState, span: Any) -> LinearState:
-        elapsed, reset, drive = span
-        return recurrence.advance(recurrence.span(elapsed, reset), state, drive, reverse)
+        extent, reset, drive = span
+        return recurrence.advance(link(extent, reset), state, drive, reverse)
 
     def join(first: Any, second: Any) -> Any:
         reset = None if first[1] is None else first[1] | second[1]
-        return first[0] + second[0], reset, cross(LinearState(first[2]), second).x
+        return add(first[0], second[0]), reset, cross(LinearState(first[2]), second).x
 
-    spans = lax.associative_scan(jax.vmap(join), (elapsed, links.reset, drives), reverse)
+    spans = lax.associative_scan(jax.vmap(join), (extents, links.reset, drives), reverse)
     states = LinearState(spans[2]) if reverse else jax.vmap(cross, (None, 0))(start, spans)
     return states, jax.tree.map(lambda array: array[0 if reverse else -1], states)
+
+
+def _by_kernel(
+    recurrence: _Recurrence,
+    start: LinearState,
+    links: _Links,
+    elapsed: Array,
+    drives: Array,
+    reverse: bool,
+) -> tuple[LinearState, LinearState]:
+    """Mode pairs with no resets. The user may still place this one call on the CPU."""
+
+    def on_gpu() -> tuple[Array, LinearState]:
+        flow, (transitions, mask) = (
+            recurrence.flow,
+            (recurrence.links.transition, recurrence.links.mask),
+        )
+        assert isinstance(flow, PairFlow)
+        if transitions is None:
+            transitions = tuple(
+                part[None] if mask is None else jnp.where(mask[:, None], part[None], 0)
+                for part in recurrence.shared
+            )
+        return sweep_pairs(flow, transitions, elapsed, start, drives, reverse)
+
+    def elsewhere() -> tuple[Array, LinearState]:
+        states, last = _in_turn(recurrence, start, links, elapsed, drives, reverse)
+        return states.x, last
+
+    xs, last = lax.platform_dependent(cuda=on_gpu, default=elsewhere)
+    return LinearState(xs), last

@@ -12,9 +12,10 @@ import safetensors.numpy
 
 from .._writing import write_whole
 from .kinds import KINDS
+from .migrations import migrated
 from .tree import FormatError, Kind, decode, encode
 
-_VERSION = 1
+_VERSION = 2
 
 
 def save(path: str | os.PathLike, model: Any) -> None:
@@ -76,7 +77,7 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
         if _checksum(metadata["model"], arrays) != metadata["sha256"]:
             raise FormatError("is damaged: its contents do not match their checksum")
         text = metadata["model"]
-        return decode(json.loads(text), arrays, _kinds('"Forecaster"' in text), like)
+        return decode(migrated(text, version), arrays, _kinds('"Forecaster"' in text), like)
     except FormatError as error:
         raise ValueError(f"{name} {error}.") from None
     except safetensors.SafetensorError as error:

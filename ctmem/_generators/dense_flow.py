@@ -66,8 +66,21 @@ class DenseFlow(AbstractFlow):
         if count == 1:
             return transition
         half = self.repeated(transition, dt, count // 2)
-        whole = _compose(half, half)
-        return _compose(whole, transition) if count % 2 else whole
+        whole = self.compose(half, half)
+        return self.compose(whole, transition) if count % 2 else whole
+
+    def compose(self, first: tuple[Array, ...], second: tuple[Array, ...]) -> Any:
+        """Two shared transitions as one. Each may leave out its K."""
+        return tuple(
+            a + b + matmul(first[0], b) for a, b in zip(first, second, strict=True)
+        )
+
+    def as_matrix(self, transition: Any) -> _Matrix:
+        """A - I."""
+        if isinstance(transition, tuple):
+            return transition[0]
+        identity = jnp.eye(self.table.changes.shape[-1], dtype=self.matrix.dtype)
+        return jax.vmap(self.table.change, (None, 0), 1)(transition, identity)
 
     def change(self, transition: Any, x: Vector) -> Vector:
         if isinstance(transition, tuple):
@@ -86,10 +99,6 @@ class DenseFlow(AbstractFlow):
         if isinstance(transition, tuple):
             return matmul(source, transition[1].T)
         return self.table.integral(transition, source)
-
-
-def _compose(first: tuple[Array, ...], second: tuple[Array, ...]) -> tuple[Array, ...]:
-    return tuple(a + b + matmul(first[0], b) for a, b in zip(first, second, strict=True))
 
 
 def _to_mass_basis(change: _Matrix, integral: _Matrix) -> tuple[_Matrix, _Matrix]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Complex, Float, Real
+from jaxtyping import Array, ArrayLike, Bool, Complex, Float, Real
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -59,6 +59,7 @@ class ModePairs(AbstractGenerator):
     raw_frequency: _Pairs
     num_defective: int = eqx.field(static=True)
     floor: float = eqx.field(static=True)
+    frequency_step: float = eqx.field(static=True)
     time_unit: float = eqx.field(static=True)
 
     def __init__(
@@ -68,6 +69,7 @@ class ModePairs(AbstractGenerator):
         timescales: Timescales = DEFAULT_TIMESCALES,
         defective_fraction: float | int = 0.25,
         dtype: DTypeLike | None = None,
+        _rates: tuple[np.ndarray, np.ndarray] | None = None,
     ):
         """**Arguments:**
 
@@ -86,11 +88,15 @@ class ModePairs(AbstractGenerator):
         self.num_defective = round(fraction * pairs)
         self.floor = stability_floor(shortest, longest)
         self.time_unit = shortest
-        decay, frequency = _initial_rates(
-            pairs - self.num_defective, self.num_defective, shortest / longest
+        rotations = pairs - self.num_defective
+        # A usual update of a frequency turns the phase at a long lag by radians. So
+        # the closer the rotations lie, the less they move. A power of two adds no rounding.
+        self.frequency_step = 1.0 if _rates else 0.5 ** (max(rotations, 1).bit_length() - 1)
+        decay, frequency = _rates or _initial_rates(
+            rotations, self.num_defective, shortest / longest
         )
         self.raw_decay = to_raw(decay - self.floor, as_dtype(dtype))
-        self.raw_frequency = to_raw(frequency, as_dtype(dtype))
+        self.raw_frequency = to_raw(frequency, as_dtype(dtype), self._steps())
 
     @classmethod
     def from_rates(
@@ -132,14 +138,13 @@ class ModePairs(AbstractGenerator):
             raise ValueError(
                 f"`frequencies` must be finite and not negative, got {frequencies}."
             )
-        pairs = cls(
+        return cls(
             2 * len(decay),
             timescales=(unit, unit / min(1.0, float(decay.min()))),
             defective_fraction=float(defective),
             dtype=dtype,
+            _rates=(decay, frequency),
         )
-        raw = to_raw(np.stack([decay - pairs.floor, frequency]), as_dtype(dtype))
-        return eqx.tree_at(lambda p: (p.raw_decay, p.raw_frequency), pairs, tuple(raw))
 
     @property
     def state_size(self) -> int:
@@ -164,13 +169,21 @@ class ModePairs(AbstractGenerator):
 
     def _rates(self) -> tuple[_Pairs, _Pairs]:
         decay = jax.nn.softplus(self.raw_decay) + self.floor
-        return decay, jax.nn.softplus(self.raw_frequency)
+        raw = self.raw_frequency
+        steps = np.broadcast_to(self._steps(), raw.shape).astype(raw.dtype)
+        return decay, jax.nn.softplus(raw * steps)
+
+    def _is_defective(self) -> Bool[np.ndarray, " pairs"]:
+        return np.arange(self.state_size // 2)[::-1] < self.num_defective
+
+    def _steps(self) -> Float[np.ndarray, " pairs"]:
+        return np.where(self._is_defective(), 1.0, self.frequency_step)
 
     def _blocks(self) -> tuple[_Pairs, _Pairs, Float[Array, "2 pairs"]]:
         """a, d, and the two entries of N, where a block is -aI + N and N² = -d²I."""
         decay, frequency = self._rates()
         modulus = jnp.hypot(decay, frequency)
-        defective = np.arange(len(decay)) >= len(decay) - self.num_defective
+        defective = self._is_defective()
         upper = jnp.where(defective, modulus, -frequency)
         lower = jnp.where(defective, -frequency * (frequency / modulus), frequency)
         return decay, frequency, jnp.stack([upper, lower])

@@ -15,12 +15,14 @@ def stability_floor(shortest: float, longest: float) -> float:
 
 
 def to_raw(
-    rates: Float[np.ndarray | Array, "*shape"], dtype: np.dtype
+    rates: Float[np.ndarray | Array, "*shape"],
+    dtype: np.dtype,
+    step: float | np.ndarray = 1.0,
 ) -> Float[Array, "*shape"]:
-    """The inverse of softplus, taken in float64 unless the rates are a JAX array."""
+    """The inverse of softplus over `step`, in float64 unless the rates are a JAX array."""
     xp = rates.__array_namespace__()
     rates = xp.maximum(rates, LEAST_RATE)
-    return jnp.asarray(rates + xp.log(-xp.expm1(-rates)), dtype)
+    return jnp.asarray((rates + xp.log(-xp.expm1(-rates))) / step, dtype)
 
 
 def in_unit(dt: Float[Array, "*shape"], time_unit: float) -> Float[Array, "*shape"]:

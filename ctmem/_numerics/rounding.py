@@ -17,10 +17,15 @@ def two_sum(
 ) -> tuple[Float[Array, "*shape"], Float[Array, "*shape"]]:
     """The rounded sum and its exact rounding error, by Knuth's algorithm."""
     total = a + b
-    a, b, rounded = lax.stop_gradient((a, b, total))
-    b_kept = rounded - a
-    error = (a - (rounded - b_kept)) + (b - b_kept)
-    return total, error
+    return total, sum_error(*lax.stop_gradient((a, b, total)))
+
+
+def sum_error(
+    a: Float[Array, "*shape"], b: Float[Array, "*shape"], total: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """a + b less its rounded `total`."""
+    b_kept = total - a
+    return (a - (total - b_kept)) + (b - b_kept)
 
 
 def two_matmul(

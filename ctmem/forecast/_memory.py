@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +18,6 @@ from jaxtyping import Array, Complex, Float, Int
 from .._filter import Belief, KalmanFilter
 from .._generators.block_diagonal import BlockDiagonal
 from .._generators.pairs import ModePairs
-from .._generators.rates import to_raw
 from ._periods import Period
 
 _Pairs = Float[np.ndarray, " pairs"]
@@ -234,13 +232,12 @@ def _kalman(
 
 def _pairs(decays: np.ndarray, frequencies: np.ndarray, defective: int) -> ModePairs:
     """As `from_rates`, but with one floor for all, so that models share a program."""
-    pairs = jax.eval_shape(
-        lambda: ModePairs(
-            2 * len(decays), timescales=(1, 1e30), defective_fraction=defective
-        )
+    return ModePairs(
+        2 * len(decays),
+        timescales=(1, 1e30),
+        defective_fraction=defective,
+        _rates=(decays, frequencies),
     )
-    raw = to_raw(decays, np.dtype(float)), to_raw(frequencies, np.dtype(float))
-    return eqx.tree_at(lambda p: (p.raw_decay, p.raw_frequency), pairs, raw)
 
 
 @jax.jit

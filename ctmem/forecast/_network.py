@@ -17,6 +17,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._devices import shard_vmap
 from .._layers.stack import Stack
 from .._train.loop import minimise
 from ._table import Table, last_not_after
@@ -204,5 +205,5 @@ def _loss(
         counted = weights[None] * (~jnp.isnan(values) & ~reset[:, None])
         return jnp.array([jnp.sum(counted * losses), jnp.sum(counted)])
 
-    total, count = jax.vmap(window)(jr.split(key, _BATCH)).sum(axis=0)
+    total, count = shard_vmap(window)(jr.split(key, _BATCH)).sum(axis=0)
     return total / jnp.maximum(count, 1)

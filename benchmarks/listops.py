@@ -1,4 +1,4 @@
-"""ListOps: nested operators on digits, such as `[MAX 2 [MIN 4 7 ] 0 ]`, whose value is 4."""
+"""ListOps: nested operators on digits, such as `[MAX 2 [MIN 4 7 ] 0 ]`, which is 4."""
 
 import random
 import statistics
