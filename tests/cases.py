@@ -91,7 +91,7 @@ CASES = [
     ),
     Case(
         "fractional-rnn",
-        _fractional(ctmem.FractionalRNN, gated=True),
+        _fractional(ctmem.FractionalRNN, gated=True, past="zero"),
         held=False,
         parallel=False,
     ),

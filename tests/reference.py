@@ -125,10 +125,10 @@ def _bank_parts(bank):
     return bank.rates(), bank.weights(), bank.order()
 
 
-def relative_history(bank, us, dt):
-    """r = a x - Σ w q, with q' = x - λ q at rest on the first input."""
+def relative_history(bank, us, dt, zero_past=False):
+    """r = a x - Σ w q, with q' = x - λ q at rest on the first input or on 0."""
     rates, weights, _ = evaluate(_bank_parts, bank)
-    q, rs = np.outer(1 / rates, us[0]), []
+    q, rs = np.outer(1 / rates, us[0] * (not zero_past)), []
     for u, length in zip(us, dt, strict=True):
         A, K = discretize(np.diag(-rates), length)
         q = A @ q + np.outer(K.sum(axis=1), u)
@@ -141,7 +141,7 @@ def _(layer: ctmem.FractionalMemory, us, dt):
     bank = layer.generator
     rates, weights, p = evaluate(_bank_parts, bank)
     total = np.sum(weights / rates)
-    memory = total * us - relative_history(bank, us, dt)
+    memory = total * us - relative_history(bank, us, dt, layer.zero_past)
     if layer.phasor is not None:
         C = scipy.special.gamma(p) * np.exp(0.5j * np.pi * p)
         centre = (bank.time_unit * np.sqrt(bank.span)) ** -p

@@ -132,6 +132,7 @@ def cells(preset: Preset) -> list[Cell]:
             table,
             row,
             partial(trial, plant=plant, window=window, fitted=fitted, stability=way),
+            (1e-3, 5e-3, 2.5e-2),
         )
         for table, (plant, window) in plants.items()
         for row, (fitted, way) in _VARIANTS.items()

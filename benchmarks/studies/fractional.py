@@ -13,7 +13,9 @@ from ..tasks import stored, synthetic
 from . import layers
 
 _FACTORS = (2, 4, 16)
-_RATES = (1e-3, 3e-3, 1e-2)
+_RATES = (5e-4, 2.5e-3, 1.25e-2)
+_RNN = partial(layers.fractional_rnn, past="zero")
+_LINEAR = partial(layers.fractional, past="zero")
 
 
 def cells(preset: Preset) -> list[Cell]:
@@ -22,7 +24,7 @@ def cells(preset: Preset) -> list[Cell]:
         preset, (50, (4, 12)), (25_000, (20, 60)), (10**5, (500, 2000))
     )
     units = by_preset(preset, 32, 256, 256)
-    ours = {"layer": layers.fractional_rnn, "size": units, "hidden": 64, "encoder": 64}
+    ours = {"layer": _RNN, "size": units, "hidden": 64, "encoder": 64}
 
     def stretched(make: Callable[[int], partial]) -> dict:
         probes = {f"x{factor}": make(factor * length) for factor in _FACTORS}
@@ -39,7 +41,9 @@ def cells(preset: Preset) -> list[Cell]:
         },
     }
     rivals = {
-        "FractionalMemory, equal parameters": (layers.fractional, "parameters"),
+        "FractionalRNN, gated": (partial(_RNN, gated=True), "parameters"),
+        "FractionalMemory": (_LINEAR, "parameters"),
+        "FractionalMemory, constant past": (layers.fractional, "parameters"),
         "GRU, equal parameters": (baselines.GRU, "parameters"),
         "GRU, equal FLOPs": (baselines.GRU, "flops"),
         "S4D, equal parameters": (baselines.S4D, "parameters"),
@@ -53,8 +57,8 @@ def cells(preset: Preset) -> list[Cell]:
         for row, (kind, match) in rivals.items():
             rival = partial(trial, network=ours | {"layer": kind}, like=ours, match=match)
             found.append(Cell(table, row, partial(rival, **task), _RATES))
-    for modes in (2, 4, 8, 32):
-        network = ours | {"layer": partial(layers.fractional_rnn, modes=modes)}
+    for modes in (1, 2, 4, 16, 32):
+        network = ours | {"layer": partial(_LINEAR, modes=modes)}
         prepare = partial(trial, network=network, **retrieval)
         found.append(
             Cell("Retrieval by the number of modes", f"{modes} modes", prepare, _RATES)

@@ -15,15 +15,29 @@ def spectral(
 
 
 def fractional(
-    in_size: int, size: int, horizon: int, key: PRNGKeyArray
+    in_size: int,
+    size: int,
+    horizon: int,
+    key: PRNGKeyArray,
+    modes: int = 16,
+    **options: Any,
 ) -> ctmem.FractionalMemory:
-    return ctmem.FractionalMemory(in_size, size, 16, timescales=(1, horizon), key=key)
+    return ctmem.FractionalMemory(
+        in_size, size, modes, timescales=(1, horizon), key=key, **options
+    )
 
 
 def fractional_rnn(
-    in_size: int, size: int, horizon: int, key: PRNGKeyArray, modes: int = 16
+    in_size: int,
+    size: int,
+    horizon: int,
+    key: PRNGKeyArray,
+    modes: int = 16,
+    **options: Any,
 ) -> ctmem.FractionalRNN:
-    return ctmem.FractionalRNN(in_size, size, modes, timescales=(1, horizon), key=key)
+    return ctmem.FractionalRNN(
+        in_size, size, modes, timescales=(1, horizon), key=key, **options
+    )
 
 
 def cyclic(

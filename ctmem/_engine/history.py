@@ -42,7 +42,7 @@ class HistoryState(eqx.Module):
     - `modes`: a [`ctmem.LinearState`][] of shape (modes, in_size) that holds
         $x - \lambda_j q_j$, the last input less each mode's average of the past.
     - `previous`: the last input.
-    - `started`: whether there has been one. The first is taken as the constant past.
+    - `started`: whether `previous` is known. If not, the next input is the constant past.
     """
 
     modes: LinearState
@@ -56,12 +56,14 @@ def scan_history(
     rows: Rows,
     state: Any,
     method: Method,
+    zero_past: bool,
 ) -> tuple[Outputs, Any]:
     """`read(x, r / a)` for every row, if `read` is given, and the final state."""
     rates, shares = (v.astype(rows.us.dtype) for v in (bank.rates(), bank.shares()))
     channels = rows.us.shape[1]
     if isinstance(method, ODE):
-        initial = jax.tree.map(jnp.zeros_like, without_pasts(state))
+        empty = jax.tree.map(jnp.zeros_like, without_pasts(state))
+        initial = HistoryState(empty.modes, empty.previous, empty.started | zero_past)
         relative, state = scan_ode(
             functools.partial(_integrate, rates, shares), initial, rows, state, method
         )
@@ -73,7 +75,7 @@ def scan_history(
     size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
-        relative, state = _run_groups(rates, shares, rows, state, size, method)
+        relative, state = _run_groups(rates, shares, rows, state, size, method, zero_past)
         if read is None:
             return None, state
         return rows.blank(read(rows.blank(rows.us), relative)), state
@@ -108,6 +110,7 @@ def _run_groups(
     state: HistoryState,
     size: int,
     method: Exact,
+    zero_past: bool,
 ) -> tuple[Channels, HistoryState]:
     elapsed = rows.elapsed().reshape(-1, size)
     resets = jnp.zeros(len(rows), bool) if rows.reset is None else rows.reset
@@ -123,7 +126,7 @@ def _run_groups(
         within, to_modes = (-jnp.diff(m, append=0) for m in (within, to_modes))
         values, previous, started = _rises(rows.us.reshape(*elapsed.shape, -1), state)
     else:
-        values, previous, started = _jumps(rows, state)
+        values, previous, started = _jumps(rows, state, zero_past)
     values, bad = quarantine(values.reshape(*elapsed.shape, -1))
     bad |= jnp.isnan(elapsed)
     spoilt = (lax.cummax(jnp.where(bad, segment, -1), axis=1) == segment)[:, :, None]
@@ -179,8 +182,8 @@ def _rises(us: Float[Array, "groups size channels"], state: HistoryState) -> _Di
     return us - shift_down(us[:, -1], first)[:, None], us[-1, -1], started
 
 
-def _jumps(rows: Rows, state: HistoryState) -> _Differences:
-    """Each input less the last that exists before it, or 0 if there is none."""
+def _jumps(rows: Rows, state: HistoryState, zero_past: bool) -> _Differences:
+    """Each input less the last that exists before it, or less the past if there is none."""
     us = rows.blank(rows.us)
     exists = jnp.ones(len(us), bool) if rows.mask is None else rows.mask
     resets = jnp.zeros(len(us), bool) if rows.reset is None else rows.reset
@@ -188,6 +191,7 @@ def _jumps(rows: Rows, state: HistoryState) -> _Differences:
     index = jnp.where(exists | resets, jnp.arange(1, len(us) + 1), 0)
     latest = lax.cummax(jnp.append(0, index))
     inputs = jnp.concatenate([state.previous[None], us])[latest]
-    known = jnp.append(state.started, exists)[latest]
+    known = jnp.append(state.started, exists | zero_past)[latest]
     follows = known[:-1] & exists & ~resets
-    return jnp.where(follows[:, None], us - inputs[:-1], 0), inputs[-1], known[-1]
+    jumps = jnp.where(follows[:, None], us - inputs[:-1], us if zero_past else 0)
+    return jumps, inputs[-1], known[-1]

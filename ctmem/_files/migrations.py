@@ -4,7 +4,9 @@ import json
 from typing import Any
 
 # For each version, the fields that it added, with values under which a model is unchanged.
-_ADDED = {2: {"ModePairs": {"frequency_step": 1.0}}}
+_ADDED = {
+    2: {"ModePairs": {"frequency_step": 1.0}, "FractionalMemory": {"zero_past": False}}
+}
 
 
 def migrated(text: str, version: int) -> Any:

@@ -1,5 +1,5 @@
 import math
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -27,8 +27,8 @@ class FractionalMemory(AbstractMemory):
     y = C\,(x - r/a) + Dx,$$
 
     where $k(s) \approx s^{p-1}$ is the kernel of a [`ctmem.ModeBank`][] and $a$ its
-    integral. $x - r/a$ is the kernel's average of the past. The first row after a start
-    or a reset is taken to have been the input for ever.
+    integral. $x - r/a$ is the kernel's average of the past. By default the first row
+    after a start or a reset is taken to have been the input for ever.
 
     !!! example
 
@@ -44,6 +44,7 @@ class FractionalMemory(AbstractMemory):
     phasor: Float[Array, "2 in_size"] | None
     in_size: int = eqx.field(static=True)
     out_size: int = eqx.field(static=True)
+    zero_past: bool = eqx.field(static=True)
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class FractionalMemory(AbstractMemory):
         learn_rates: bool = True,
         learn_weights: bool = True,
         quadrature: bool = False,
+        past: Literal["constant", "zero"] = "constant",
         feedthrough: Feedthrough = "auto",
         dtype: DTypeLike | None = None,
         key: PRNGKeyArray,
@@ -71,11 +73,15 @@ class FractionalMemory(AbstractMemory):
         - `quadrature`: whether the memory is read through its
             [`phase_channels`][ctmem.FractionalMemory.phase_channels], by a trained
             `phasor` for each input that starts at the real and imaginary parts of $C_p$.
+        - `past`: the input before a start or a reset. `"constant"` suits a signal. Use
+            `"zero"` for symbols and events, or the first one outweighs all that follow.
         - `feedthrough`: as for [`ctmem.LinearMemory`][].
         - `dtype`: of the parameters.
         - `key`: for the initial weights.
         """
         check_option("quadrature", quadrature, (False, True))
+        check_option("past", past, ("constant", "zero"))
+        self.zero_past = past == "zero"
         self.in_size = as_size("in_size", in_size)
         self.out_size = as_size("out_size", out_size)
         dtype = as_dtype(dtype)
@@ -101,7 +107,7 @@ class FractionalMemory(AbstractMemory):
 
     def init_state(self) -> HistoryState:
         modes = jnp.zeros((self.generator.state_size, self.in_size), working_dtype(self))
-        return HistoryState(LinearState(modes), modes[0], jnp.array(False))
+        return HistoryState(LinearState(modes), modes[0], jnp.array(self.zero_past))
 
     def kernel(self, lags: Real[ArrayLike, "*lags"]) -> Float[Array, "*lags"]:
         """$k(s)$ at lags in the unit of `dt`."""
@@ -152,9 +158,8 @@ class FractionalMemory(AbstractMemory):
         self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
         state = self.init_state() if state is None else state
-        return scan_history(
-            self.generator, self._read if emit else None, rows, state, method
-        )
+        read = self._read if emit else None
+        return scan_history(self.generator, read, rows, state, method, self.zero_past)
 
     def _read(self, us: Channels, relative: Channels) -> Array:
         past = us - relative
@@ -189,4 +194,11 @@ class _RelativeHistory(AbstractMemory):
         bank = self.layer.generator
         total = bank.total().astype(rows.us.dtype)
         state = self.init_state() if state is None else state
-        return scan_history(bank, lambda _, relative: total * relative, rows, state, method)
+        return scan_history(
+            bank,
+            lambda _, relative: total * relative,
+            rows,
+            state,
+            method,
+            self.layer.zero_past,
+        )
