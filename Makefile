@@ -2,13 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs speed
+PYTEST := -m pytest -q --numprocesses=auto --dist=worksteal
+
+.PHONY: demo test test-all test-oldest lint docs speed gpu package
 
 demo: $(VENV)/installed
 	$(BIN)/ctmem forecast examples/co2.csv --horizon "3 years" --out co2_forecast.csv --plot co2_forecast.png
 
 test: $(VENV)/with-test
-	$(BIN)/python -m pytest -q --numprocesses=auto --maxprocesses=4 --dist=worksteal
+	$(BIN)/python $(PYTEST) --maxprocesses=4 --quick
+
+test-all: $(VENV)/with-test
+	$(BIN)/python $(PYTEST) --maxprocesses=4
+
+# With each dependency at its lower bound.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/bounds
+	PIP_CONSTRAINT=.venv-oldest/bounds $(MAKE) test VENV=.venv-oldest
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
@@ -20,6 +31,20 @@ docs: $(VENV)/with-dev
 
 speed: $(VENV)/with-benchmarks
 	$(BIN)/python -m benchmarks speed
+
+# In the present environment, so that it needs no network.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE := false
+gpu: export JAX_PLATFORMS := cuda,cpu
+gpu:
+	$(PYTHON) $(PYTEST) --maxprocesses=16 --quick tests/test_kernel.py tests/test_laws.py \
+		-k "test_kernel or test_values or test_gradients or second_order"
+	$(PYTHON) -m benchmarks speed --family spectral --shape 32 16384 256 256 --shape 50 784 128 128
+
+# Builds the sdist, and from it the wheel, and tries that outside the checkout.
+package: $(VENV)/with-dev
+	rm -rf dist
+	$(BIN)/python -m build
+	PYTHON=$(PYTHON) .ci/try-install "$(CURDIR)"/dist/*.whl
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -7,6 +7,7 @@ theme:
 
 nav:
   - Start: index.md
+  - Choosing a layer: choosing.md
   - Steps, masks and streams: sequences.md
   - Building models: models.md
   - Layers:
@@ -21,9 +22,21 @@ nav:
   - Diffrax and queries: ode.md
   - Analysis and plots: analysis.md
   - Model files: files.md
+  - GPUs and several devices: devices.md
   - Accuracy and limits: accuracy.md
-  - Speed: speed.md
-  - Architecture: architecture.md
+  - Benchmarks:
+      - Speed: speed.md
+      - Running the benchmarks: benchmarks.md
+      - Spectral study: studies/spectral.md
+      - Fractional study: studies/fractional.md
+      - Cyclic study: studies/cyclic.md
+      - DMDc study: studies/dmdc.md
+      - Uneven steps study: studies/uneven.md
+      - Long tasks: studies/targets.md
+  - Project:
+      - Architecture: architecture.md
+      - Contributing: contributing.md
+      - Changelog: changelog.md
   - API:
       - Layers: api/layers.md
       - Generators: api/generators.md

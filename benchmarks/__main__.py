@@ -1,7 +1,8 @@
 import argparse
 
-from . import forecasts, plants, speed
+from . import forecasts, plants
 from .runner import commands, report
+from .speed import table
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -11,7 +12,7 @@ def main(arguments: list[str] | None = None) -> None:
         ("list", commands.add_list, commands.add_list.__doc__),
         ("run", commands.add_run, commands.add_run.__doc__),
         ("report", report.add_report, report.add_report.__doc__),
-        ("speed", speed.add_arguments, speed.__doc__),
+        ("speed", table.add_arguments, table.__doc__),
         ("plant", plants.add_arguments, plants.__doc__),
         ("forecast", forecasts.add_arguments, forecasts.__doc__),
     ):

@@ -52,6 +52,7 @@ from ._penalties import frequency_cap_penalty as frequency_cap_penalty
 from ._penalties import spectral_radius_penalty as spectral_radius_penalty
 from ._stability import project_stable as project_stable
 from ._stability import stability_penalty as stability_penalty
+from ._stepper import Stepper as Stepper
 from ._time import Queries as Queries
 from ._time import intervals as intervals
 from ._time import locate as locate

@@ -96,6 +96,13 @@ def step_response(layer: Any, times: Any, dt: _Step = None) -> _Response:
 
     Arguments are as for [`ctmem.impulse_response`][]. `dt` matters only to a layer with an
     impulse input, whose rows it spaces.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        assert ctmem.step_response(layer, np.arange(50.0)).shape == (50, 2, 3)
+        ```
     """
     system, times = _linear(layer, dt), _as_points("times", times)
     response = _propagate(system, system.B, times.ravel(), True)
@@ -115,6 +122,14 @@ def frequency_response(
     - `frequencies`: any array of $\omega \ge 0$, in radians per unit of `dt`. At 0 the gain
         is that of [`ctmem.steady_state`][], which may not exist.
     - `dt`: if given, the gain is instead that between samples on even steps of this length.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        gains = np.abs(ctmem.frequency_response(layer, [0.01, 0.1, 1.0]))
+        assert gains.shape == (3, 2, 3)
+        ```
     """
     system, frequencies = _linear(layer, dt), _as_points("frequencies", frequencies)
     flat, J = frequencies.ravel(), system.generator.matrix()
@@ -214,7 +229,15 @@ def modes(layer: Any) -> ModeTable:
 
 
 def spectral_radius(layer: Any, dt: float | int = 1.0) -> float:
-    r"""The largest $|e^{\Delta\lambda}|$ of a layer or a generator, for a step of `dt`."""
+    r"""The largest $|e^{\Delta\lambda}|$ of a layer or a generator, for a step of `dt`.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        assert ctmem.spectral_radius(layer, 0.5) < 1
+        ```
+    """
     if isinstance(layer, DMDcFit):
         raise ValueError("A fit has only its own step. Take `abs(fit.eigenvalues[0])`.")
     return math.exp(-as_positive("dt", dt, or_zero=True) * modes(layer).rate[0])

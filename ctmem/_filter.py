@@ -25,7 +25,15 @@ _Matrix = Float[Array, "states states"]
 
 
 class Belief(NamedTuple):
-    """A Gaussian state: its `mean` and its `covariance`."""
+    """A Gaussian state: its `mean` and its `covariance`.
+
+    !!! example
+
+        ```python
+        kalman = ctmem.KalmanFilter([[-0.1]], [[1.0]], diffusion=0.2, noise=0.01)
+        result = kalman(np.ones((5, 1)), state=ctmem.Belief(np.zeros(1), 100 * np.eye(1)))
+        ```
+    """
 
     mean: Any
     covariance: Any
@@ -41,6 +49,14 @@ class Filtered(NamedTuple):
         before it. Their shape is (time, out_size).
     - `log_likelihood`: of all the values that were seen.
     - `state`: the [`ctmem.Belief`][] after the last row.
+
+    !!! example
+
+        ```python
+        kalman = ctmem.KalmanFilter([[-0.1]], [[1.0]], diffusion=0.2, noise=0.01)
+        result = kalman(np.ones((5, 1)))
+        assert result.means.shape == result.predictions.shape == (5, 1)
+        ```
     """
 
     means: Float[Array, "*time states"]

@@ -17,6 +17,13 @@ class ModeTable:
     **Attributes:**
 
     - `eigenvalues`: each continuous-time $\lambda$, as a NumPy array.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        print(ctmem.modes(layer))
+        ```
     """
 
     eigenvalues: Complex[np.ndarray, " modes"]

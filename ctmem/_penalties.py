@@ -37,6 +37,13 @@ def frequency_cap_penalty(
     - `weight`: $\alpha$.
     - `evenness`: $\beta$, the weight on the square of the cycle's `nonuniformity()`.
         Uneven rates lower the true frequencies far below $\Omega$.
+
+    !!! example
+
+        ```python
+        penalty = ctmem.frequency_cap_penalty(ctmem.MarkovCycle(8), 0.5)
+        assert jnp.isclose(penalty, (0.95 - 0.5) ** 2)
+        ```
     """
     _check_cycle("cycle", cycle)
     excess = jax.nn.relu(cycle.frequency_bound() - max_frequency)
@@ -60,6 +67,13 @@ def envelope_penalty(
     - `reference`: a cycle of the same size whose envelope is the limit, such as the one
         that training started from. It gets no gradient.
     - `weight`: $\alpha$.
+
+    !!! example
+
+        ```python
+        slower = ctmem.MarkovCycle(8, timescales=(2, 1000))
+        assert ctmem.envelope_penalty(ctmem.MarkovCycle(8), slower) > 0
+        ```
     """
     _check_cycle("cycle", cycle)
     if reference is None:
@@ -84,6 +98,12 @@ def damping_penalty(
     asks every mode to decay at least at the rate `margin`, per unit of `dt`.
 
     A cycle's stationary mode is left out, since no rate moves it.
+
+    !!! example
+
+        ```python
+        assert ctmem.damping_penalty(ctmem.ModePairs(16), 0.01) > 0
+        ```
     """
     return jnp.sum(jax.nn.relu(_movable_eigenvalues(generator).real + margin) ** 2) * weight
 
@@ -100,6 +120,12 @@ def spectral_radius_penalty(
 
     A cycle's stationary mode is left out, since no rate moves it. For a generator that is
     stable by construction, only a `radius` below 1 has an effect.
+
+    !!! example
+
+        ```python
+        assert ctmem.spectral_radius_penalty(ctmem.ModePairs(16), radius=0.9) > 0
+        ```
     """
     moduli = jnp.exp(dt * _movable_eigenvalues(generator).real)
     return jnp.sum(jax.nn.relu(moduli - radius) ** 2) * weight

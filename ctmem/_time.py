@@ -90,6 +90,13 @@ class Queries(NamedTuple):
 
     - `rows`: for each, the last row that is not later.
     - `leads`: the time since that row, in the unit of `dt`.
+
+    !!! example
+
+        ```python
+        queries = ctmem.locate([0.0, 1.0, 4.0], [2.5])
+        assert queries.rows[0] == 1 and queries.leads[0] == 1.5
+        ```
     """
 
     rows: Int[ArrayLike, "*queries"]

@@ -82,6 +82,13 @@ def impulse_response(
         fastest mode. Plain decays of very different speeds get a logarithmic axis.
     - `channels`: a list of (output, input) pairs, by default the first six.
     - `ax`, `unit`: as for [`ctmem.plot.spectrum`][].
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        ctmem.plot.impulse_response(layer)
+        ```
     """
     table, ax = _analysis.modes(layer), _axes(ax)
     slowest, fastest = table.rate[[0, -1]]
@@ -120,6 +127,13 @@ def bode(
     - `ax`: a pair of axes, by default new ones; or one, which gets the phase as dashed
         lines on a second scale. It is returned.
     - `channels`, `unit`: as for [`ctmem.plot.impulse_response`][].
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        ctmem.plot.bode(layer)
+        ```
     """
     if frequencies is None:
         table = _analysis.modes(layer)
@@ -163,6 +177,13 @@ def kernel(
     - `layer`: a fractional layer, or a [`ctmem.ModeBank`][].
     - `lags`: by default, a decade beyond its `timescales` on each side.
     - `ax`, `unit`: as for [`ctmem.plot.spectrum`][].
+
+    !!! example
+
+        ```python
+        layer = ctmem.FractionalMemory(3, 2, 16, key=jr.key(0))
+        ctmem.plot.kernel(layer)
+        ```
     """
     bank = getattr(layer, "generator", layer)
     if not isinstance(bank, ModeBank):

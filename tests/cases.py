@@ -10,6 +10,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
+import pytest
 
 import ctmem
 
@@ -98,5 +99,13 @@ CASES = [
     Case("cyclic", functools.partial(ctmem.CyclicMemory, WIDTH, 2, 5)),
     Case("dmdc", _dmdc, held=False, parallel=False),
     Case("block", _block, held=False),
-    Case("stack", functools.partial(ctmem.Stack, WIDTH, 2, 4, width=5), held=False),
+    Case(
+        "stack", functools.partial(ctmem.Stack, WIDTH, 2, 4, width=5, depth=3), held=False
+    ),
+]
+# `make test` takes one of each family.
+_QUICK = ("spectral", "fractional", "cyclic", "dmdc")
+MARKED = [
+    pytest.param(case, id=case.name, marks=() if case.name in _QUICK else pytest.mark.slow)
+    for case in CASES
 ]

@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import jax
 import jaxtyping
@@ -18,6 +20,25 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick", action="store_true", help="no slow tests, and quick compiling"
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("quick"):
+        return
+    # Nearly all the time goes on compiling programs that run once, on tiny arrays.
+    flags = ["--xla_gpu_autotune_level=0"]
+    if "cuda" not in os.environ.get("JAX_PLATFORMS", ""):
+        flags.append("--xla_backend_optimization_level=0")
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
+    config.option.markexpr = "not slow"
 
 
 @pytest.fixture(params=["float32", "float64"])

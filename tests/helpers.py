@@ -9,7 +9,7 @@ def assert_close(actual, expected, tolerance):
         got, want = np.asarray(got), np.asarray(want) * 1.0
         assert got.shape == want.shape
         assert np.isfinite(got).all()
-        assert np.abs(got - want).max() <= tolerance * np.abs(want).max()
+        assert np.abs(got - want).max(initial=0) <= tolerance * np.abs(want).max(initial=0)
 
 
 def assert_equal(actual, expected):

@@ -111,7 +111,7 @@ def test_gradient_in_the_frequency_of_a_near_defective_block(frequency):
     with mpmath.workdps(40):
         slope = mpmath.diff(exact_loss, frequency, h=mpmath.mpf("1e-15"))
     expected = float(slope) * -np.expm1(-frequency)  # through the softplus
-    assert_close(eqx.filter_grad(loss)(pairs).raw_frequency[0], expected, 2e-5)
+    assert_close(eqx.filter_grad(loss)(pairs).raw_delta[0], expected, 2e-5)
 
 
 def test_gradient_at_a_nilpotent_matrix():

@@ -1,7 +1,6 @@
 """The documentation's code and the examples run."""
 
 import functools
-import inspect
 import pathlib
 import re
 import subprocess
@@ -26,7 +25,9 @@ def code_in(text):
     return "\n".join(map(textwrap.dedent, blocks))
 
 
-PAGES = [p for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")] if code_in(p.read_text())]
+PAGES = [
+    p for p in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")] if code_in(p.read_text())
+]
 PUBLIC = {
     f"{module.__name__}.{name}": value
     for module in (ctmem, ctmem.forecast, ctmem.plot)
@@ -43,16 +44,16 @@ def test_pages(page, tmp_path, monkeypatch):
         exec(code_in(page.read_text()), {"__name__": "page"})
 
 
-@pytest.mark.parametrize(
-    "name", [n for n, value in PUBLIC.items() if code_in(value.__doc__)]
-)
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstrings(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jnp": jax.numpy, "jr": jax.random, "np": np, "eqx": eqx, "__name__": "page"}
     modules = {
         module.__name__: module for module in (ctmem, diffrax, functools, jax, optax)
     }
-    exec(code_in(inspect.getdoc(PUBLIC[name])), names | modules | {"pd": pd})
+    code = code_in(PUBLIC[name].__doc__)
+    assert code, "A public name needs an example."
+    exec(code, names | modules | {"pd": pd})
 
 
 def test_every_public_name_is_in_the_reference():
@@ -67,6 +68,7 @@ def python(*arguments):
     ).stdout
 
 
+@pytest.mark.slow
 def test_the_stack_example_beats_the_naive_forecasts(tmp_path):
     output = python("examples/co2.py", "--updates", 200, "--plot", tmp_path / "co2.png")
     errors = {name: float(e) for name, e in re.findall(r"  (\S.*?) +([\d.]+) ppm", output)}
@@ -79,6 +81,7 @@ def test_the_fractional_example_finds_the_order():
     assert learned == pytest.approx(true, abs=0.01)
 
 
+@pytest.mark.slow
 def test_the_cyclic_example_learns_under_its_cap():
     numbers = re.findall(r"\d+\.\d+", python("examples/cyclic.py"))
     after, before, highest, cap = map(float, numbers[:4])
@@ -86,6 +89,7 @@ def test_the_cyclic_example_learns_under_its_cap():
     assert 0 < highest <= cap
 
 
+@pytest.mark.slow
 def test_the_battery_example_improves_on_its_linear_fit():
     linear, trained = map(float, re.findall(r"([\d.]+) mV", python("examples/battery.py")))
     assert trained < min(linear / 3, 5)

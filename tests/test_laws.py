@@ -15,7 +15,7 @@ from jax import lax
 import ctmem
 
 from . import reference
-from .cases import CASES, WIDTH
+from .cases import MARKED, WIDTH
 from .helpers import assert_close, assert_equal, in_float64, map_floats, random_rows
 
 LENGTH = 13
@@ -25,7 +25,7 @@ IN_CHUNKS, AS_TREE = ctmem.Exact(chunk_size=5), ctmem.Exact(parallel=True)
 seeds = st.integers(0, 2**32 - 1)
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: case.name)
+@pytest.fixture(scope="module", params=MARKED)
 def case(request):
     yield request.param
     jax.clear_caches()
@@ -158,6 +158,15 @@ def test_steps_and_pieces_equal_one_scan(layer, seed, sizes):
         assert jax.eval_shape(lambda s: s, state) == jax.eval_shape(layer.init_state)
 
 
+def test_a_stepper_is_a_scan_at_its_step(layer):
+    us, _, mask, reset = random_rows(0, LENGTH)
+    step, state, ys = ctmem.Stepper(layer, 0.75), layer.init_state(), []
+    for u, *flags in zip(us, mask, reset, strict=True):
+        y, state = step(u, state, *flags)
+        ys.append(y)
+    assert_close(np.array(ys), reference.run(layer, us, 0.75, mask, reset), 1e-5)
+
+
 def test_final_state_continues_the_sequence(layer):
     us, dt, mask, _ = random_rows(99, LENGTH)
     past = random_rows(4, 37)[0]
@@ -237,6 +246,7 @@ def test_extreme_steps(layer):
     assert all(np.isfinite(slope).all() for slope in jax.tree.leaves(slopes))
 
 
+@pytest.mark.slow
 def test_a_slow_mode_over_a_million_steps(case, layer):
     if not case.held:
         pytest.skip("only for a linear layer with a held input")

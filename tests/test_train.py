@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
@@ -123,3 +124,21 @@ def test_bad_arguments_are_named(as_a_user, arguments, message):
         ctmem.train(
             **{"model": layer, "ys": noise(50), "us": noise(50), **arguments}, key=KEY
         )
+
+
+def test_a_loss_function_is_traced_anew_and_a_module_is_not():
+    goal, traces = [1.0], []
+
+    def loss(x, data, key):
+        traces.append(goal[0])
+        return (x - goal[0]) ** 2
+
+    def run(loss, rate):
+        options = {"updates": 300, "learning_rate": rate, "key": jr.key(0)}
+        return ctmem.minimise(loss, np.zeros((), np.float32), None, **options)[0]
+
+    for goal[0] in (1.0, 2.0):
+        assert run(loss, 0.1) == pytest.approx(goal[0], abs=1e-3)
+    traces.clear()
+    ends = [run(eqx.Partial(loss), rate) for rate in (0.1, 1e-3)]
+    assert len(traces) == 1 and ends[0] > 1.99 and ends[1] < 0.2

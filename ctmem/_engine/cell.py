@@ -32,6 +32,8 @@ def scan_cell(
     and `read(outputs, us)` the results.
     """
 
+    method.check_whole("a nonlinear one")
+
     def advance(state: Any, row: Any) -> tuple[Any, Array]:
         item, exists, reset = row
         if reset is not None:

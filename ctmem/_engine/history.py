@@ -43,6 +43,14 @@ class HistoryState(eqx.Module):
         $x - \lambda_j q_j$, the last input less each mode's average of the past.
     - `previous`: the last input.
     - `started`: whether `previous` is known. If not, the next input is the constant past.
+
+    !!! example
+
+        ```python
+        layer = ctmem.FractionalMemory(3, 2, 16, key=jr.key(0))
+        state = layer.final_state(jnp.ones((100, 3)))
+        assert state.modes.x.shape == (16, 3)
+        ```
     """
 
     modes: LinearState
@@ -71,6 +79,7 @@ def scan_history(
         return None if read is None else rows.blank(
             read(rows.blank(rows.us), relative)
         ), state
+    method.check_whole("a fractional one")
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
     size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 

@@ -60,6 +60,15 @@ class InterpolatedState(eqx.Module):
 
     - `state`: the state proper.
     - `past`: the last few inputs, through which the next piece's input will pass.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        method = ctmem.ODE(interpolation="linear")
+        state = layer.final_state(jnp.ones((4, 3)), method=method)
+        assert state.state.x.shape == (16,)
+        ```
     """
 
     state: PyTree

@@ -11,6 +11,7 @@ from .lifted import lifted_size, scan_lifted
 from .method import Exact
 from .recurrence import LONGEST_LANE, solve_recurrence
 from .rows import Rows
+from .shards import join_shards
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
@@ -19,6 +20,16 @@ def scan_linear(
     system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
 ) -> tuple[Outputs, LinearState]:
     """The outputs, if `emit`, and the final state."""
+    if method.axis_name is None:
+        return _scan_whole(system, rows, state, method, emit)
+    _, made = _scan_whole(system, rows, jax.tree.map(jnp.zeros_like, state), method, False)
+    before, last = join_shards(system.generator, rows, state, made, method.axis_name)
+    return _scan_whole(system, rows, before, method, True)[0] if emit else None, last
+
+
+def _scan_whole(
+    system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
+) -> tuple[Outputs, LinearState]:
     lifted = lifted_size(system, rows, emit)
     elapsed = jnp.nan_to_num(lax.stop_gradient(rows.elapsed()))
     # Twice the most, since the same times get added in other orders.
@@ -66,15 +77,19 @@ def _scan_rows(
     """Both projections happen inside a chunk, so no array of all states ever exists."""
     flow = projections.flow
     shared = flow.transition(rows.dt, shared=True) if rows.is_even else None
-    gain = projections.gain(shared) if rows.is_even else None
+    # K goes on B, unless there are fewer rows than B has columns.
+    folds = rows.is_even and len(rows) >= rows.us.shape[1]
+    gain = projections.gain(shared) if folds else None
 
     def run(rows: Rows, state: LinearState) -> tuple[Outputs, LinearState]:
         us = rows.blank(rows.us)
         if gain is not None:
             transitions, drives = shared, spread(us, gain)
+        elif rows.is_even:
+            transitions, drives = shared, projections.drives(shared, us, None)
         else:
             transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(rows.dt)
-            drives = projections.drives(transitions, us)
+            drives = projections.drives(transitions, us, 0)
         xs, state = solve_recurrence(flow, transitions, rows, state, drives, method)
         if not emit:
             return None, state

@@ -22,6 +22,7 @@ class Exact(eqx.Module):
     parallel: bool | None = eqx.field(static=True)
     chunk_size: int | None = eqx.field(static=True)
     kernel: bool | None = eqx.field(static=True)
+    axis_name: str | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -29,6 +30,7 @@ class Exact(eqx.Module):
         parallel: bool | None = None,
         chunk_size: int | None = None,
         kernel: bool | None = None,
+        axis_name: str | None = None,
     ):
         """**Arguments:**
 
@@ -42,10 +44,13 @@ class Exact(eqx.Module):
         - `kernel`: whether, if `parallel`, mode pairs in float32 with no resets are swept
             by a Mosaic GPU kernel and not as a tree. By default they are on an H100 or H200
             with jax 0.11 or later, if it is the only device or the call is in `shard_map`.
+        - `axis_name`: inside `jax.shard_map`, the mesh axis over which the rows are split.
+            `state` is then the one before the first shard, and that after the last is
+            returned. It is for linear layers, and blocks and stacks of them.
         """
         check_option("parallel", parallel, (None, False, True))
         check_option("kernel", kernel, (None, False, True))
-        self.parallel, self.kernel = parallel, kernel
+        self.parallel, self.kernel, self.axis_name = parallel, kernel, axis_name
         self.chunk_size = None if chunk_size is None else as_size("chunk_size", chunk_size)
 
     @property
@@ -55,6 +60,13 @@ class Exact(eqx.Module):
     @property
     def uses_kernel(self) -> bool:
         return has_kernel() if self.kernel is None else self.kernel
+
+    def check_whole(self, what: str) -> None:
+        if self.axis_name is not None:
+            raise ValueError(
+                f"`axis_name` splits only the rows of linear layers, not those of {what}. "
+                "Split the batch instead, by `ctmem.shard_vmap`."
+            )
 
     def rows_per_chunk(self, length: int, width: int, group: int = 1) -> int:
         """For `length` rows of `width` numbers, each standing for `group` of the user's."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from .cell import choose
 from .interpolation import DEGREES, Past
-from .ode import ODE, Method
+from .ode import ODE, Method, schedule
 from .rows import Rows, Signal
 
 _Run = Callable[[Rows, Any], tuple[Any, Any]]
@@ -27,6 +27,7 @@ def scan_queries(
     causal: bool,
 ) -> Float[Array, "queries out_size"]:
     """Each query is a `branch` from the state after its row, which no later row sees."""
+    schedule(method).check_whole("`outputs_at`")
     signal, dt = rows.signal, rows.elapsed()
     degree = DEGREES[method.interpolation] if isinstance(method, ODE) else 0
 

@@ -23,6 +23,13 @@ class StateSpace(eqx.Module):
     - `impulse`: $B_\text{impulse}$, or None.
     - `readout`: $C$.
     - `feedthrough`: $D$ as a matrix, or a vector that is its diagonal, or None.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        assert layer.state_space().held.shape == (16, 3)
+        ```
     """
 
     generator: AbstractGenerator
@@ -57,14 +64,14 @@ class Projections(eqx.Module):
         )
 
     def drives(
-        self, transitions: Any, us: Float[Array, "time in_size"]
+        self, transitions: Any, us: Float[Array, "time in_size"], axis: int | None
     ) -> Float[Array, "time *layout"]:
-        """KBu + B_impulse u, with a transition for each row."""
+        """KBu + B_impulse u, with a transition for each row along `axis`, or else one."""
 
         def held(sources: Array) -> Array:
             # Or XLA computes this product's cotangent twice, once in transposed order.
             inflow = lax.optimization_barrier(spread(us, sources))
-            return jax.vmap(self.flow.integral)(transitions, inflow)
+            return jax.vmap(self.flow.integral, (axis, 0))(transitions, inflow)
 
         return self._both(held, lambda impulses: spread(us, impulses))
 

@@ -59,6 +59,13 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
     - `like`: needed only for a module of your own: one of the same structure and shapes,
         which may come from `eqx.filter_eval_shape`. It supplies the classes and the
         functions, and the file supplies all arrays and plain settings.
+
+    !!! example
+
+        ```python
+        ctmem.save("own.safetensors", eqx.nn.GRUCell(3, 8, key=jr.key(0)))
+        cell = ctmem.load("own.safetensors", like=eqx.nn.GRUCell(3, 8, key=jr.key(1)))
+        ```
     """
     name = os.fspath(path)
     with open(name, "rb"):  # for the usual errors, which name the file
@@ -77,7 +84,9 @@ def load(path: str | os.PathLike, like: Any = None) -> Any:
         if _checksum(metadata["model"], arrays) != metadata["sha256"]:
             raise FormatError("is damaged: its contents do not match their checksum")
         text = metadata["model"]
-        return decode(migrated(text, version), arrays, _kinds('"Forecaster"' in text), like)
+        return decode(
+            migrated(text, arrays, version), arrays, _kinds('"Forecaster"' in text), like
+        )
     except FormatError as error:
         raise ValueError(f"{name} {error}.") from None
     except safetensors.SafetensorError as error:

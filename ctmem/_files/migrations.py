@@ -1,20 +1,30 @@
-"""Brings the description in an older file up to the present format."""
+"""Brings what an older file holds up to the present format."""
 
 import json
 from typing import Any
 
-# For each version, the fields that it added, with values under which a model is unchanged.
-_ADDED = {
-    2: {"ModePairs": {"frequency_step": 1.0}, "FractionalMemory": {"zero_past": False}}
-}
+import numpy as np
 
 
-def migrated(text: str, version: int) -> Any:
-    def complete(node: dict[str, Any]) -> dict[str, Any]:
-        for since, added in _ADDED.items():
-            for kind, fields in added.items():
-                if version < since and node.get("kind") == kind and "fields" in node:
-                    node["fields"] |= fields
+def migrated(text: str, arrays: dict[str, np.ndarray], version: int) -> Any:
+    """The description, for the `arrays` as this leaves them."""
+
+    def upgrade(node: dict[str, Any]) -> dict[str, Any]:
+        if version < 2 and isinstance(node.get("kind"), str) and "fields" in node:
+            _to_format_2(node["kind"], node["fields"], arrays)
         return node
 
-    return json.loads(text, object_hook=complete)
+    return json.loads(text, object_hook=upgrade)
+
+
+def _to_format_2(kind: str, fields: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    if kind == "FractionalMemory":
+        fields["zero_past"] = False
+    if kind == "ModePairs":
+        both, defective = fields["raw_frequency"], fields.pop("num_defective")
+        fields |= {"frequency_step": 1.0, "raw_delta": None}
+        if both is not None:  # A filtered tree, such as gradients, may lack it.
+            name = both["name"]
+            cut = arrays[name].shape[-1] - defective
+            arrays[name], arrays[f"{name}#delta"] = np.split(arrays[name], [cut], axis=-1)
+            fields["raw_delta"] = both | {"name": f"{name}#delta"}

@@ -31,6 +31,12 @@ def fractional_coefficient(order: Real[ArrayLike, "*shape"]) -> Complex[Array, "
 
     The kernel $s^{p-1}$ multiplies $e^{i\omega t}$ by $\overline{C_p}\,\omega^{-p}$: a gain
     of $\Gamma(p)\,\omega^{-p}$ and a phase of $-90p$ degrees.
+
+    !!! example
+
+        ```python
+        assert jnp.isclose(jnp.angle(ctmem.fractional_coefficient(0.5)), jnp.pi / 4)
+        ```
     """
     p = jnp.asarray(order) * 1.0
     return jnp.exp(to_complex(jax.scipy.special.gammaln(p), (math.pi / 2) * p))

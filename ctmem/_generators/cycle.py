@@ -40,6 +40,13 @@ class CycleSpectrum(NamedTuple):
     - `eigenvalues`: of $J$, per unit of `dt`.
     - `sectors`: how often each eigenvector winds round the cycle, from 0 to N // 2.
     - `gaps`: the envelope in that sector, less $|\\operatorname{Im}\\lambda|$.
+
+    !!! example
+
+        ```python
+        spectrum = ctmem.MarkovCycle(8).spectrum()
+        assert spectrum.sectors.max() == 4 and spectrum.gaps.min() > -1e-6
+        ```
     """
 
     eigenvalues: Complex[np.ndarray, " found"]

@@ -18,6 +18,14 @@ class AbstractFlow(eqx.Module):
     rounds to $I$ for a slow mode.
 
     The methods take one vector and one step; the engine maps them over rows.
+
+    !!! example
+
+        ```python
+        flow = ctmem.ModePairs(4).flow(longest=jnp.array(10.0))
+        x = flow.pack(jnp.ones(4))
+        x = flow.unpack(x + flow.change(flow.transition(jnp.array(0.5), shared=False), x))
+        ```
     """
 
     is_costly = False

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Bool, Complex, Float, Real
+from jaxtyping import Array, ArrayLike, Complex, Float, Real
 
 from .._arguments import (
     DEFAULT_TIMESCALES,
@@ -56,8 +56,8 @@ class ModePairs(AbstractGenerator):
     """
 
     raw_decay: _Pairs
-    raw_frequency: _Pairs
-    num_defective: int = eqx.field(static=True)
+    raw_frequency: Float[Array, " rotations"]
+    raw_delta: Float[Array, " defective"]
     floor: float = eqx.field(static=True)
     frequency_step: float = eqx.field(static=True)
     time_unit: float = eqx.field(static=True)
@@ -85,18 +85,20 @@ class ModePairs(AbstractGenerator):
             )
         shortest, longest = as_timescales(timescales)
         fraction = as_fraction("defective_fraction", defective_fraction)
-        self.num_defective = round(fraction * pairs)
         self.floor = stability_floor(shortest, longest)
         self.time_unit = shortest
-        rotations = pairs - self.num_defective
+        rotations = pairs - round(fraction * pairs)
         # A usual update of a frequency turns the phase at a long lag by radians. So
         # the closer the rotations lie, the less they move. A power of two adds no rounding.
         self.frequency_step = 1.0 if _rates else 0.5 ** (max(rotations, 1).bit_length() - 1)
         decay, frequency = _rates or _initial_rates(
-            rotations, self.num_defective, shortest / longest
+            rotations, pairs - rotations, shortest / longest
         )
         self.raw_decay = to_raw(decay - self.floor, as_dtype(dtype))
-        self.raw_frequency = to_raw(frequency, as_dtype(dtype), self._steps())
+        self.raw_frequency = to_raw(
+            frequency[:rotations], as_dtype(dtype), self.frequency_step
+        )
+        self.raw_delta = to_raw(frequency[rotations:], as_dtype(dtype))
 
     @classmethod
     def from_rates(
@@ -169,21 +171,16 @@ class ModePairs(AbstractGenerator):
 
     def _rates(self) -> tuple[_Pairs, _Pairs]:
         decay = jax.nn.softplus(self.raw_decay) + self.floor
-        raw = self.raw_frequency
-        steps = np.broadcast_to(self._steps(), raw.shape).astype(raw.dtype)
-        return decay, jax.nn.softplus(raw * steps)
-
-    def _is_defective(self) -> Bool[np.ndarray, " pairs"]:
-        return np.arange(self.state_size // 2)[::-1] < self.num_defective
-
-    def _steps(self) -> Float[np.ndarray, " pairs"]:
-        return np.where(self._is_defective(), 1.0, self.frequency_step)
+        raw = jnp.concatenate(
+            [self.raw_frequency * self.frequency_step, self.raw_delta], -1
+        )
+        return decay, jax.nn.softplus(raw)
 
     def _blocks(self) -> tuple[_Pairs, _Pairs, Float[Array, "2 pairs"]]:
         """a, d, and the two entries of N, where a block is -aI + N and N² = -d²I."""
         decay, frequency = self._rates()
         modulus = jnp.hypot(decay, frequency)
-        defective = self._is_defective()
+        defective = np.arange(len(decay)) >= len(self.raw_frequency)
         upper = jnp.where(defective, modulus, -frequency)
         lower = jnp.where(defective, -frequency * (frequency / modulus), frequency)
         return decay, frequency, jnp.stack([upper, lower])

@@ -17,7 +17,7 @@ def stability_floor(shortest: float, longest: float) -> float:
 def to_raw(
     rates: Float[np.ndarray | Array, "*shape"],
     dtype: np.dtype,
-    step: float | np.ndarray = 1.0,
+    step: float = 1.0,
 ) -> Float[Array, "*shape"]:
     """The inverse of softplus over `step`, in float64 unless the rates are a JAX array."""
     xp = rates.__array_namespace__()

@@ -34,6 +34,15 @@ class DMDcFit:
         `delays - 1` unless a gap comes sooner.
     - `delays`, `ridge`: as given, or as chosen.
     - `singular_values`: those of the matrix that was truncated, from the largest.
+
+    !!! example
+
+        ```python
+        us = np.random.default_rng(0).normal(size=(500, 1))
+        ys = np.convolve(us[:, 0], 0.9 ** np.arange(500))[:500, None]
+        fit = ctmem.dmdc(ys, us, rank=1)
+        assert np.isclose(fit.A[0, 0], 0.9)
+        ```
     """
 
     A: Float[np.ndarray, "rank rank"]

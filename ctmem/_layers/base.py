@@ -46,6 +46,14 @@ class AbstractMemory(AbstractLayer):
 
     Row `k` of a sequence advances the state by `dt[k]` with `us[k]` held, and then
     gives `ys[k]`. A layer takes one sequence: use `jax.vmap` for a batch.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        ys, state = layer.scan(jnp.ones((100, 3)), 0.5)
+        y, state = layer.step(jnp.ones(3), 2.0, state)
+        ```
     """
 
     @abc.abstractmethod

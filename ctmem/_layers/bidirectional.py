@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 
 from .._arguments import check_option
 from .._engine.chunks import Outputs
-from .._engine.ode import Method
+from .._engine.ode import Method, schedule
 from .._engine.rows import Rows
 from .base import (
     AbstractLayer,
@@ -96,6 +96,7 @@ class Bidirectional(AbstractLayer):
     ) -> tuple[Outputs, None]:
         if rows.signal is not None:
             raise ValueError("A bidirectional layer takes `us` as an array, not as a path.")
+        schedule(method).check_whole("a bidirectional one")
         keys = split_key(key, 2)
         ahead, _ = self.forward._run(rows, None, method, keys[0], True)
         back, _ = self.backward._run(_reverse(rows), None, method, keys[1], True)

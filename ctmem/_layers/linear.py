@@ -26,7 +26,15 @@ Feedthrough = Literal["auto", "dense"] | None
 
 
 class AbstractLinearMemory(AbstractMemory):
-    """A memory that is a linear system, $x' = Jx + Bu$ and $y = Cx + Du$."""
+    """A memory that is a linear system, $x' = Jx + Bu$ and $y = Cx + Du$.
+
+    !!! example
+
+        ```python
+        layer = ctmem.SpectralMemory(3, 2, 16, key=jr.key(0))
+        J, C = layer.generator.matrix(), layer.state_space().readout
+        ```
+    """
 
     generator: eqx.AbstractVar[AbstractGenerator]
     selector: eqx.AbstractVar[Float[Array, " in_size"] | None]

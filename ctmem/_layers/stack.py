@@ -1,22 +1,28 @@
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import jax.random as jr
+from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._arguments import Timescales, as_dtype, as_size, check_option
 from .._engine.chunks import Outputs
+from .._engine.method import Exact
 from .._engine.ode import Method
 from .._engine.rows import Rows
+from .._numerics.dtypes import varying_like
 from .base import AbstractMemory, Key, split_key
 from .bidirectional import Bidirectional
 from .block import Block
 from .spectral import SpectralMemory
 
 _Constructor = Callable[..., AbstractMemory]
+_Item = tuple[Block, Any, Key]  # with its state and its key
 
 
 class Stack(AbstractMemory):
@@ -109,11 +115,46 @@ class Stack(AbstractMemory):
     ) -> tuple[Outputs, Any]:
         depth = len(self.blocks)
         states = [None] * depth if state is None else list(state)
-        keys = split_key(key, depth)
-        hs, rows = None, rows.map(self.encoder)
-        for index, block in enumerate(self.blocks):
-            needed = emit or index < depth - 1
-            hs, states[index] = block._run(rows, states[index], method, keys[index], needed)
-            rows = rows if hs is None else rows.with_inputs(hs)
-        ys = None if hs is None else rows.blank(jax.vmap(self.decoder)(hs))
-        return ys, tuple(states)
+        items = list(zip(self.blocks, states, split_key(key, depth), strict=True))
+        rows = rows.map(self.encoder)
+        # One block is compiled and looped over, where that saves more than one.
+        is_loop = depth > 2 and isinstance(method, Exact) and _are_alike(items)
+        hs, states = (_in_a_loop if is_loop else _one_by_one)(items, rows, method, emit)
+        if hs is None or not emit:
+            return None, states
+        return rows.blank(jax.vmap(self.decoder)(hs)), states
+
+
+def _one_by_one(
+    items: list[_Item], rows: Rows, method: Method, emit: bool
+) -> tuple[Outputs, tuple]:
+    hs, states = None, []
+    for index, (block, state, key) in enumerate(items, 1):
+        hs, state = block._run(rows, state, method, key, emit or index < len(items))
+        rows = rows if hs is None else rows.with_inputs(hs)
+        states.append(state)
+    return hs, tuple(states)
+
+
+def _in_a_loop(
+    items: list[_Item], rows: Rows, method: Method, emit: bool
+) -> tuple[Outputs, tuple]:
+    arrays, rest = eqx.partition(items, eqx.is_array)
+
+    def run(hs: Array, arrays: _Item) -> tuple[Outputs, Any]:
+        block, state, key = eqx.combine(arrays, rest[0])
+        return block._run(rows.with_inputs(hs), state, method, key, True)
+
+    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *arrays)
+    hs, states = lax.scan(run, varying_like(rows.us, rows), stacked)  # pyright: ignore[reportArgumentType]
+    return hs, tuple(
+        jax.tree.map(operator.itemgetter(k), states) for k in range(len(items))
+    )
+
+
+def _are_alike(items: list[_Item]) -> bool:
+    def describe(leaf: Any) -> Any:
+        return (leaf.shape, leaf.dtype) if eqx.is_array(leaf) else leaf
+
+    first, *others = (jax.tree.flatten(jax.tree.map(describe, item)) for item in items)
+    return all(other == first for other in others)

@@ -34,6 +34,15 @@ class History:
     - `checks`: how many updates had been made at each validation, from 0.
     - `validation`: the score at each.
     - `best`: how many updates the returned model has had.
+
+    !!! example
+
+        ```python
+        _, history = ctmem.minimise(
+            lambda x, data, key: x**2, jnp.ones(()), None, updates=20, key=jr.key(0)
+        )
+        assert history.loss.shape == (20,)
+        ```
     """
 
     loss: Float[np.ndarray, " updates"]
@@ -50,6 +59,15 @@ class DivergenceError(FloatingPointError):
 
     - `model`: the best model from before that.
     - `history`: the [`ctmem.History`][] up to there.
+
+    !!! example
+
+        ```python
+        try:
+            ctmem.minimise(lambda x, *_: jnp.log(x), jnp.array(0.1), None, key=jr.key(0))
+        except ctmem.DivergenceError as error:
+            model = error.model
+        ```
     """
 
     def __init__(self, message: str, model: Any = None, history: History | None = None):

@@ -42,7 +42,7 @@ def read_table(
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
 ) -> pd.DataFrame:
-    """Reads delimited text, which may be compressed, or Parquet, as the command does.
+    r"""Reads delimited text, which may be compressed, or Parquet, as the command does.
 
     What could be read in two ways is an error that names the command's option, which is
     the argument here of the same name. The limits are 2 GB and 20 million rows.
@@ -63,6 +63,14 @@ def read_table(
     **Returns:**
 
     A frame of those columns, with the time first.
+
+    !!! example
+
+        ```python
+        with open("sales.csv", "w") as file:
+            file.write("day;sales\n2024-03-01;1,5\n2024-03-04;2,25\n")
+        table = ctmem.forecast.read_table("sales.csv")
+        ```
     """
     check_option("dayfirst", dayfirst, (None, False, True))
     check_option("decimal", decimal, (None, ".", ","))
