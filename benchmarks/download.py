@@ -63,6 +63,7 @@ PAGES = {
     "silverbox": "https://www.nonlinearbenchmark.org/",
     "cascaded_tanks": "https://www.nonlinearbenchmark.org/",
     "physionet2012": "https://physionet.org/files/challenge-2012/1.0.0/",
+    "listops-1000": "https://github.com/google-research/long-range-arena",
     "pathfinder32": "https://github.com/google-research/long-range-arena",
 }
 

@@ -52,18 +52,19 @@ class _Linear(NamedTuple):
         return mixed + np.multiply.outer(direct, np.asarray(self.D))
 
 
-def _in_float64(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def _on_host(function: Callable[_P, _T]) -> Callable[_P, _T]:
     @functools.wraps(function)
     def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):  # pyright: ignore[reportAttributeAccessIssue]
-            raise ValueError(f"Call `ctmem.{function.__name__}` outside `jit` and `grad`.")
+            name = function.__name__.lstrip("_")
+            raise ValueError(f"Call `ctmem.{name}` outside `jit` and `grad`.")
         with jax.enable_x64(True):
             return function(*args, **kwargs)
 
     return wrapped
 
 
-@_in_float64
+@_on_host
 def impulse_response(layer: Any, times: Any, dt: _Step = None) -> _Response:
     r"""$Ce^{tJ}B$: each output at a time $t$ after a pulse of unit area in each input.
 
@@ -90,7 +91,7 @@ def impulse_response(layer: Any, times: Any, dt: _Step = None) -> _Response:
     return system.outputs(response.reshape(times.shape + response.shape[1:]), direct)
 
 
-@_in_float64
+@_on_host
 def step_response(layer: Any, times: Any, dt: _Step = None) -> _Response:
     """$CK(t)B + D$: each output at a time $t$ after each input went from 0 to 1.
 
@@ -110,7 +111,7 @@ def step_response(layer: Any, times: Any, dt: _Step = None) -> _Response:
     return system.outputs(response, np.ones(times.shape))
 
 
-@_in_float64
+@_on_host
 def frequency_response(
     layer: Any, frequencies: Any, dt: _Step = None
 ) -> Complex[np.ndarray, "*frequencies out_size in_size"]:
@@ -180,7 +181,7 @@ def steady_state(
     return y, LinearState(x)
 
 
-@_in_float64
+@_on_host
 def _steady_state(
     layer: Any, u: Any, dt: _Step, dtype: np.dtype
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -203,7 +204,7 @@ def _steady_state(
     return np.asarray(system.C @ x + system.D @ u), x
 
 
-@_in_float64
+@_on_host
 def modes(layer: Any) -> ModeTable:
     """The rate, frequency and half-life of each mode of a layer or a generator.
 

@@ -210,12 +210,14 @@ def _saved_model(options: argparse.Namespace) -> tuple[Forecaster, pd.DataFrame 
     model = load(options.model)
     if not isinstance(model, Forecaster) or model.fitted is None:
         raise ValueError(f"{options.model} holds no fitted forecaster.")
-    if options.file is None:
-        return model, None
+    if options.update and options.file is None:
+        raise ValueError("--update needs a FILE with the new rows.")
     if options.save and not options.update:
         raise ValueError(
             "--save with --model needs --update, since the model is otherwise unchanged."
         )
+    if options.file is None:
+        return model, None
     time, options.target, options.series, options.known = model.fitted.columns
     table = _read(options)
     return model, table.rename(columns={table.attrs["time"]: time})

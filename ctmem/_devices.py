@@ -1,7 +1,6 @@
 """Splits a batch over devices, by JAX's own `shard_map`."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +8,16 @@ import numpy as np
 from jaxtyping import PyTree
 
 
-def shard_vmap(function: Callable, *, devices: Sequence[Any] | None = None) -> Callable:
-    """`jax.vmap`, with the batch split over devices. Call the result inside `jit`.
+def shard_vmap(function: Callable) -> Callable:
+    """`jax.vmap`, with the batch split over all devices, in every process.
 
-    What `function` closes over, such as a model, is copied to every device, and its
-    gradient is summed over them. The batch may have any size. Layers inside need
-    `check=False`.
+    Call the result inside `jit`. What `function` closes over, such as a model, is copied
+    to every device, and its gradient is summed. The batch may have any size. Layers inside
+    need `check=False`. Under `jax.set_mesh` placement is yours, and this is plain `vmap`.
 
     **Arguments:**
 
     - `function`: of one example. Each argument gets a leading batch axis.
-    - `devices`: by default all of them, in every process.
 
     !!! example
 
@@ -29,10 +27,9 @@ def shard_vmap(function: Callable, *, devices: Sequence[Any] | None = None) -> C
         ys = jax.jit(run)(jnp.ones((10, 100, 3)))
         ```
     """
-    chosen = jax.devices() if devices is None else list(devices)
-    if len(chosen) == 1:
+    if jax.device_count() == 1 or jax.sharding.get_abstract_mesh().axis_names:
         return jax.vmap(function)
-    mesh, split = jax.sharding.Mesh(np.array(chosen), ("batch",)), jax.P("batch")
+    mesh, split = jax.sharding.Mesh(np.array(jax.devices()), ("batch",)), jax.P("batch")
     sharded = jax.shard_map(
         jax.vmap(function), mesh=mesh, in_specs=split, out_specs=split, check_vma=False
     )
@@ -40,19 +37,16 @@ def shard_vmap(function: Callable, *, devices: Sequence[Any] | None = None) -> C
     def mapped(*arguments: PyTree) -> PyTree:
         count = len(jax.tree.leaves(arguments)[0])
         # Real examples fill the last shard, since zeros could give NaN gradients.
-        filler = np.zeros(-count % len(chosen), int)
+        filler = np.zeros(-count % mesh.size, int)
         whole = jax.tree.map(lambda a: jnp.concatenate([a, a[filler]]), arguments)
         return jax.tree.map(lambda results: results[:count], sharded(*whole))
 
     return mapped
 
 
-def devices_of(tree: PyTree) -> tuple[Any, ...]:
-    """Those on which the user has placed these arrays, or else all."""
-    for leaf in jax.tree.leaves(tree):
-        if isinstance(leaf, jax.Array) and leaf.committed:
-            return tuple(sorted(leaf.devices(), key=lambda device: device.id))
-    return tuple(jax.devices())
+def is_placed(tree: PyTree) -> bool:
+    """Whether the user has chosen devices for any of these arrays."""
+    return any(getattr(leaf, "committed", False) for leaf in jax.tree.leaves(tree))
 
 
 def placed_like(tree: PyTree, original: PyTree) -> PyTree:

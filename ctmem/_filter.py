@@ -148,6 +148,8 @@ class KalmanFilter(eqx.Module):
             )
         if check and isinstance(dt, np.ndarray):
             dt, _ = prepare_dt(dt, None, np.dtype(float), True)
+        elif isinstance(dt, np.ndarray):
+            dt = np.where(np.isfinite(dt) & (dt >= 0), dt.astype(float), np.nan)
         else:
             dt = guard_dt(jnp.asarray(dt) * 1.0, None, check)
         mean, covariance = (np.zeros(size), np.eye(size)) if state is None else state

@@ -44,6 +44,8 @@ def spectrum(
     table, ax = _analysis.modes(layer), _axes(ax)
     generator = getattr(layer, "generator", layer)
     if isinstance(layer, DMDcFit):
+        if dt is not None:
+            raise ValueError("A fit has only its own step, so leave out `dt`.")
         return _unit_circle(ax, layer.eigenvalues, "one row")
     if dt is None and isinstance(layer, DMDcMemory):
         dt = generator.time_unit

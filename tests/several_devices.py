@@ -69,6 +69,9 @@ def check_training():
     assert_close(history.loss, expected.loss, 1e-5)
     assert_close(history.gradient_norm, expected.gradient_norm, 1e-5)
     assert_close(split, alone, 1e-5)
+    if jax.process_count() == 1:
+        with jax.set_mesh(jax.sharding.Mesh(np.array(jax.devices()[::-1]), ("own",))):
+            assert_close(ctmem.train(layer, plants.run(us), us, **options)[0], alone, 1e-5)
     assert not eqx.tree_equal(split, layer) and split.readout.devices() == {HERE}
 
 

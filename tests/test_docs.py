@@ -98,3 +98,15 @@ def test_the_battery_example_improves_on_its_linear_fit():
 def test_importing_loads_no_table_or_plot_library():
     modules = python("-c", "import ctmem, sys; print(*sys.modules)").split()
     assert not {"pandas", "matplotlib"} & set(modules)
+
+
+def test_imports_run_down_the_list():
+    rows = re.findall(
+        r"^\| (`.*`) \|", (ROOT / "docs/architecture.md").read_text("utf-8"), re.M
+    )
+    ranks = {name: k for k, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
+    for path in (ROOT / "ctmem").rglob("*.py"):
+        parts = path.relative_to(ROOT / "ctmem").with_suffix("").parts
+        if not parts[0].startswith("__"):
+            found = re.findall(rf"from \.{{{len(parts)}}}(\w+)", path.read_text("utf-8"))
+            assert all(ranks[name] >= ranks[parts[0]] for name in found), path

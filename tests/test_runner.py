@@ -43,6 +43,7 @@ LABELLED = ROOT / "data/listops/test_d20s.tsv.gz"
     [
         name if name == "targets" else pytest.param(name, marks=pytest.mark.slow)
         for name in STUDIES
+        if name != "arena"
     ],
 )
 def test_the_smoke_preset_runs_and_is_reported(study, tmp_path, capsys):
@@ -88,7 +89,7 @@ def test_a_killed_run_resumes_and_divergence_is_recorded(tmp_path):
 
         return Trial({"parameters": size, "flops": 1}, run)
 
-    cell = Cell("Task", "Model", functools.partial(prepare, size=1), rates=(1, 2, 3))
+    cell = Cell("Task", "Model", functools.partial(prepare, size=1), rates=(1.0, 2.0, 3.0))
     with pytest.raises(KeyboardInterrupt):
         run_cell(cell, tmp_path, tmp_path)
     for _ in range(2):
@@ -100,9 +101,25 @@ def test_a_killed_run_resumes_and_divergence_is_recorded(tmp_path):
     table = tables(
         [Record.read(tmp_path, cell)], {"a": figure("test_loss"), "b": figure("odd")}
     )
-    assert table.endswith("| Model (1 diverged) | 2 | 2.5 ± 0.7 | not finite |")
-    changed = Cell("Task", "Model", functools.partial(prepare, size=2), rates=(1, 2, 3))
+    assert table.endswith("| Model (2 of 5 runs diverged) | 2 | 2.5 ± 0.7 | not finite |")
+    changed = Cell(
+        "Task", "Model", functools.partial(prepare, size=2), rates=(1.0, 2.0, 3.0)
+    )
     assert Record.read(tmp_path, changed).pending() == (0, 1)
+
+
+def test_the_search_goes_on_past_a_best_rate_at_its_end(tmp_path):
+    def prepare(folder):
+        return Trial(
+            {"parameters": 1, "flops": 1},
+            lambda seed, rate: {"validation_loss": abs(rate - 7)},
+        )
+
+    run_cell(
+        cell := Cell("Task", "Model", prepare, rates=(1.0, 2.0, 4.0)), tmp_path, tmp_path
+    )
+    record = Record.read(tmp_path, cell)
+    assert list(record.search()) == [1, 2, 4, 8, 16] and record.values("rate") == [8] * 3
 
 
 def test_flops_count_every_turn_of_a_loop():
@@ -197,7 +214,7 @@ def test_the_arenas_own_files(tmp_path):
     for name in ("train", "val", "test"):
         text = "Source\tTarget\r\n" + "( ( ( [MAX 2 ) 9 ) ] )\t9\r\n" * 4
         (tmp_path / f"listops-1000/basic_{name}.tsv").write_text(text)
-    task = stored.listops(tmp_path, count=10**5, lengths=(500, 2000))
+    task = stored.arena_listops(tmp_path)
     us, targets, _, mask = example_of(task)
     assert [listops.TOKENS[k] for k in us[mask].argmax(1)] == ["[MAX", "2", "9", "]"]
     assert (task.sizes, targets[0]) == ((4, 4, 4), 9)
@@ -212,6 +229,18 @@ def test_the_arenas_own_files(tmp_path):
     (root / "metadata/0.npy").write_text("".join(lines))
     us, targets, *_ = example_of(task := stored.pathfinder(tmp_path))
     assert (task.sizes, targets[0], us.shape, us.argmax()) == ((8, 1, 1), 1, (1024, 1), 3)
+    main(
+        [
+            "run",
+            "arena",
+            "--preset=smoke",
+            "--only=list*",
+            f"--data-dir={tmp_path}",
+            f"--results={tmp_path}",
+        ]
+    )
+    record = Record.read(tmp_path / "smoke/arena", STUDIES["arena"].cells("smoke")[0])
+    assert len(record.values("test_accuracy")) == 3
 
 
 @pytest.fixture

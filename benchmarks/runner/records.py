@@ -43,19 +43,39 @@ class Record:
         draft.write_text(json.dumps(fields, allow_nan=False) + "\n", "utf-8")
         draft.replace(folder / f"{cell.name}.json")
 
+    def search(self) -> dict[float, float]:
+        """The first seed's least validation loss at each rate, by rising rate."""
+        runs = [run for run in self.runs if run["seed"] == self.settings["seeds"][0]]
+        return dict(
+            sorted((run["rate"], run.get("validation_loss", math.inf)) for run in runs)
+        )
+
     def rate(self) -> float:
-        """The one with the least validation loss on the first seed."""
-        search = [run for run in self.runs if run["seed"] == self.settings["seeds"][0]]
-        return min(search, key=lambda run: run.get("validation_loss", math.inf))["rate"]
+        return min(self.search().items(), key=lambda item: item[1])[0]
 
     def pending(self) -> tuple[int, float] | None:
-        """The seed and rate to run next."""
-        done = {(run["seed"], run["rate"]) for run in self.runs}
-        first, *others = self.settings["seeds"]
-        wanted = [(first, rate) for rate in self.settings["rates"]]
-        if done.issuperset(wanted):
-            wanted = [(seed, self.rate()) for seed in others]
-        return next((run for run in wanted if run not in done), None)
+        """The seed and rate to run next.
+
+        If a rate at an end of the search beats all others by a tenth, the next one beyond
+        it is tried too, up to twice.
+        """
+        (first, *others), rates, losses = (
+            self.settings["seeds"],
+            self.settings["rates"],
+            self.search(),
+        )
+        if untried := [rate for rate in rates if rate not in losses]:
+            return first, untried[0]
+        best, runner_up = sorted(losses.values())[:2]
+        factor = {min(losses): rates[0] / rates[1], max(losses): rates[1] / rates[0]}
+        if (
+            self.rate() in factor
+            and best < 0.9 * runner_up
+            and len(losses) < len(rates) + 2
+        ):
+            return first, float(f"{self.rate() * factor[self.rate()]:.2g}")
+        done = {run["seed"] for run in self.chosen()}
+        return next(((seed, self.rate()) for seed in others if seed not in done), None)
 
     def chosen(self) -> list[dict[str, Any]]:
         """Each seed's run at the chosen rate."""

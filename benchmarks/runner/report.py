@@ -20,7 +20,9 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     """Fills each page between `<!-- results STUDY PRESET -->` and `<!-- end -->`."""
-    for page in sorted(options.docs.glob("studies/*.md")):
+    if not (pages := sorted(options.docs.glob("studies/*.md"))):
+        raise SystemExit(f"There is no page in {options.docs / 'studies'}.")
+    for page in pages:
         (page.parent / "plots").mkdir(exist_ok=True)
 
         def fill(found: re.Match, page: pathlib.Path = page) -> str:
@@ -43,7 +45,9 @@ def _section(name: str, preset: str, results: pathlib.Path, plots: pathlib.Path)
     for run in (run for record in records for run in record.runs):
         seconds[f"{run['hardware']} with jax {run['versions']['jax']}"] += run["seconds"]
     spent = " and ".join(f"{s / 60:.0f} min on {where}" for where, s in seconds.items())
-    method = f"From `python -m benchmarks run {name} --preset {preset}`: {spent}."
+    commits = dict.fromkeys(str(run["commit"]) for record in records for run in record.runs)
+    command = f"python -m benchmarks run {name} --preset {preset}"
+    method = f"From `{command}`: {spent}, at {', '.join(commits)}."
     if unfinished:
         method += f" Not run: {'; '.join(sorted(unfinished))}."
     parts = study.report(records, lambda picture: plots / f"{name}-{preset}-{picture}.png")

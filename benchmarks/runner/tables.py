@@ -55,8 +55,10 @@ def tables(records: Iterable[Record], columns: dict[str, Column]) -> str:
     """A table for each task, without the columns that are empty in it."""
 
     def label(record: Record) -> str:
-        diverged = len(record.values("diverged"))
-        return record.row + f" ({diverged} diverged)" * (diverged > 0)
+        diverged = sum("diverged" in run for run in record.runs)
+        return record.row + f" ({diverged} of {len(record.runs)} runs diverged)" * (
+            diverged > 0
+        )
 
     columns = {"Rate": lambda record: f"{record.rate():g}", **columns}
     parts = []

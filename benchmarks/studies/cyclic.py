@@ -139,8 +139,12 @@ def cells(preset: Preset) -> list[Cell]:
 
 
 def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> list[str]:
-    def last(name: str) -> Callable[[Record], str]:
-        return lambda record: spread([log[-1] for log in record.values(name)], ".2f")
+    def kept(name: str) -> Callable[[Record], str]:
+        def column(record: Record) -> str:
+            logs = zip(record.values(name), record.values("validation_curve"), strict=True)
+            return spread([log[np.nanargmin(np.array(c, float))] for log, c in logs], ".2f")
+
+        return column
 
     def active(record: Record) -> str:
         return spread([np.mean(log[1:]) for log in record.values("active")], ".0f", 100)
@@ -156,9 +160,9 @@ def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> lis
     columns = {
         "Test loss": figure("test_loss"),
         "Accuracy, %": percent("test_accuracy"),
-        "Penalty active, %": active,
-        "Top frequency": last("frequency"),
-        "Non-uniformity": last("nonuniformity"),
+        "Penalty active, % of checks": active,
+        "Top frequency": kept("frequency"),
+        "Non-uniformity": kept("nonuniformity"),
         "State norm": figure("state_norm", ".2g"),
     }
     groups = by_table(record for record in records if record.values("sectors"))

@@ -150,10 +150,19 @@ def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> lis
         reached = np.array(curves, float) <= np.mean(np.array(goals[record.table], float))
         return ", ".join(str(checks[r.argmax()]) if r.any() else "never" for r in reached)
 
+    def variance(record: Record) -> str:
+        """At one rate for all, the middle one of the search."""
+        run = next(r for r in record.runs if r["rate"] == record.settings["rates"][1])
+        return (
+            f"{run['gradient_variance']:.2g}"
+            if run.get("gradient_variance")
+            else "diverged"
+        )
+
     columns = SIZES | {
         "Validation loss": figure("validation_loss"),
         "Updates to catch up": catches_up,
-        "Variance of the gradient norm": figure("gradient_variance", ".2g"),
+        "Variance of the gradient norm": variance,
         "Spectral radius": figure("radius", ".4f"),
         "Test loss": figure("x1_loss", ".2g"),
         "At 10×": figure("x10_loss", ".2g"),

@@ -23,7 +23,7 @@ def cells(preset: Preset) -> list[Cell]:
     count, lengths = by_preset(
         preset, (50, (4, 12)), (25_000, (20, 60)), (10**5, (500, 2000))
     )
-    units = by_preset(preset, 32, 256, 256)
+    units, batch_size = by_preset(preset, (32, 4), (256, 16), (256, 64))
     ours = {"layer": _RNN, "size": units, "hidden": 64, "encoder": 64}
 
     def stretched(make: Callable[[int], partial]) -> dict:
@@ -49,7 +49,7 @@ def cells(preset: Preset) -> list[Cell]:
         "S4D, equal parameters": (baselines.S4D, "parameters"),
         "S4D, equal FLOPs": (baselines.S4D, "flops"),
     }
-    found, trial = [], partial(supervised, updates=updates)
+    found, trial = [], partial(supervised, updates=updates, batch_size=batch_size)
     for table, task in tasks.items():
         found.append(
             Cell(table, "FractionalRNN", partial(trial, network=ours, **task), _RATES)
@@ -57,7 +57,7 @@ def cells(preset: Preset) -> list[Cell]:
         for row, (kind, match) in rivals.items():
             rival = partial(trial, network=ours | {"layer": kind}, like=ours, match=match)
             found.append(Cell(table, row, partial(rival, **task), _RATES))
-    for modes in (1, 2, 4, 16, 32):
+    for modes in (1, 2, 4, 16):
         network = ours | {"layer": partial(_LINEAR, modes=modes)}
         prepare = partial(trial, network=network, **retrieval)
         found.append(

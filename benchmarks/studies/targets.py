@@ -42,15 +42,6 @@ def cells(preset: Preset) -> list[Cell]:
     task = partial(stored.permuted_mnist, held_out=5000)
     prepare = partial(trial, task=task, network=classifier, batch_size=batch_size)
     found.append(Cell("Permuted MNIST", f"{states} states", prepare, (1e-3, 3e-3, 1e-2)))
-    if preset == "gpu":
-        deep = {"layer": partial(layers.stack, depth=6), "size": 128, "hidden": 128}
-        arena = {
-            "ListOps": partial(stored.listops, count=100_000, lengths=(500, 2000)),
-            "Pathfinder": stored.pathfinder,
-        }
-        for name, task in arena.items():
-            prepare = partial(supervised, task=task, network=deep, updates=100_000)
-            found.append(Cell(name, "Stack of 6", prepare, (3e-4, 1e-3, 3e-3)))
     return found
 
 

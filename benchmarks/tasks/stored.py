@@ -3,6 +3,7 @@
 import functools
 import pathlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -57,22 +58,25 @@ def permuted_mnist(folder: pathlib.Path, *, held_out: int) -> Task:
 
 @functools.cache
 def listops(folder: pathlib.Path, *, count: int, lengths: tuple[int, int]) -> Task:
-    """`count` expressions, of which the last two fiftieths validate and test. At the Long
-    Range Arena's lengths, its own files are read if the folder has them.
-    """
-    if lengths == (500, 2000) and (folder / "listops-1000").is_dir():
-        paths = [folder / f"listops-1000/basic_{n}.tsv" for n in ("train", "val", "test")]
-        tables = [pd.read_csv(path, sep="\t") for path in paths]
-        parts = [(map(language.tokenise, t["Source"]), t["Target"]) for t in tables]
-    else:
-        texts, held = language.generate(count, *lengths), max(count // 50, 1)
-        cuts = texts[: -2 * held], texts[-2 * held : -held], texts[-held:]
-        parts = [(cut, map(language.evaluate, cut)) for cut in cuts]
+    """`count` new expressions, of which the last two fiftieths validate and test."""
+    texts, held = language.generate(count, *lengths), max(count // 50, 1)
+    cuts = texts[: -2 * held], texts[-2 * held : -held], texts[-held:]
+    return _expressions([(cut, map(language.evaluate, cut)) for cut in cuts], lengths[1])
+
+
+def arena_listops(folder: pathlib.Path) -> Task:
+    paths = [find(folder, f"listops-1000/basic_{n}.tsv") for n in ("train", "val", "test")]
+    tables = [pd.read_csv(path, sep="\t") for path in paths]
+    parts = [(map(language.tokenise, table["Source"]), table["Target"]) for table in tables]
+    return _expressions(parts, 2000)
+
+
+def _expressions(parts: Sequence[tuple[Any, Any]], longest: int) -> Task:
     codes = {token: code for code, token in enumerate(language.TOKENS)}
 
     def encode(tokens: Sequence[str]) -> np.ndarray:
         row = np.array([codes[token] for token in tokens], np.int8)
-        return np.pad(row, (0, lengths[1] - len(row)), constant_values=-1)
+        return np.pad(row, (0, longest - len(row)), constant_values=-1)
 
     def decode(row: Array, label: Array) -> Example:
         return Example(jax.nn.one_hot(row, len(codes)), label, mask=row >= 0)

@@ -69,6 +69,10 @@ def scan_history(
     """`read(x, r / a)` for every row, if `read` is given, and the final state."""
     rates, shares = (v.astype(rows.us.dtype) for v in (bank.rates(), bank.shares()))
     channels = rows.us.shape[1]
+
+    def outputs(rows: Rows, relative: Channels) -> Outputs:
+        return None if read is None else rows.blank(read(rows.blank(rows.us), relative))
+
     if isinstance(method, ODE):
         empty = jax.tree.map(jnp.zeros_like, without_pasts(state))
         initial = HistoryState(empty.modes, empty.previous, empty.started | zero_past)
@@ -76,18 +80,14 @@ def scan_history(
             functools.partial(_integrate, rates, shares), initial, rows, state, method
         )
         assert relative is not None
-        return None if read is None else rows.blank(
-            read(rows.blank(rows.us), relative)
-        ), state
+        return outputs(rows, relative), state
     method.check_whole("a fractional one")
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
     size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
         relative, state = _run_groups(rates, shares, rows, state, size, method, zero_past)
-        if read is None:
-            return None, state
-        return rows.blank(read(rows.blank(rows.us), relative)), state
+        return outputs(rows, relative), state
 
     # No array of a chunk is larger than its inputs, so chunks can be longer than usual.
     groups = method.rows_per_chunk(
@@ -143,7 +143,7 @@ def _run_groups(
     drives = matmul(jnp.where(spoilt[:, -1:], jnp.nan, to_modes), values)
 
     flow, spans = DecayFlow(rates[:, None]), jnp.nan_to_num(elapsed).sum(axis=1)
-    transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(spans[distinct])
+    transitions = flow.transitions(spans[distinct])
     reset = None if rows.reset is None else segment[:, -1] > 0
     groups = Rows(spans[:, None], spans[0] if rows.is_regular else spans, None, reset)
     es, modes = solve_recurrence(

@@ -60,7 +60,7 @@ def sweep_pairs(
         (ends,) = run(jnp.zeros((lanes, *starts.shape[1:]), starts.dtype), emit=False)
         elapsed = elapsed[::-1] if reverse else elapsed
         spans = jnp.pad(elapsed, (0, lanes * lane - len(elapsed))).reshape(lanes, -1).sum(1)
-        across = jax.vmap(lambda span: flow.transition(span, shared=False))(spans)
+        across = flow.transitions(spans)
         reached, last = sweep(across, spans, start, ends.sum(axis=1), False)
         reached = jnp.stack([reached, jnp.zeros_like(reached)], axis=1)
         return run(jnp.concatenate([starts, reached[:-1]]), emit=True)[1], last

@@ -67,6 +67,7 @@ def _unpack(
     state = LinearState(*two_sum(x, error + flow.unpack(rest + end.error)))
     if rows.mask is None:
         return state
+    # Selected, since a `Stepper` takes its fixed step even where `dt` is 0.
     moved = rows.mask.any()
     return jax.tree.map(lambda new, old: jnp.where(moved, new, old), state, start)
 
@@ -88,7 +89,7 @@ def _scan_rows(
         elif rows.is_even:
             transitions, drives = shared, projections.drives(shared, us, None)
         else:
-            transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(rows.dt)
+            transitions = flow.transitions(rows.dt)
             drives = projections.drives(transitions, us, 0)
         xs, state = solve_recurrence(flow, transitions, rows, state, drives, method)
         if not emit:

@@ -29,7 +29,7 @@ from .system import StateSpace, feed_through
 
 _Vector = Float[Array, " states"]
 _Matrix = Float[Array, "states states"]
-Belief = tuple[_Vector, _Matrix]
+_Gaussian = tuple[_Vector, _Matrix]
 
 
 class Semilinear(eqx.Module):
@@ -91,10 +91,10 @@ def as_semilinear(system: StateSpace) -> Semilinear:
 def filter_semilinear(
     system: Semilinear,
     rows: Rows,
-    prior: Belief,
+    prior: _Gaussian,
     diffusion: Callable[[Array], _Vector],
     noise: Float[Array, " out_size"],
-) -> tuple[Outputs, Belief]:
+) -> tuple[Outputs, _Gaussian]:
     """An extended Kalman filter over rows of [y, u]: its innovations, and its last belief.
 
     A step of dt adds the variances `diffusion(dt)`. NaN in y is a value not seen, and NaN
@@ -111,7 +111,7 @@ def filter_semilinear(
         us = jnp.nan_to_num(us)
         return prepare_step(rows.with_inputs(us)), ys, us, known, rows.elapsed()
 
-    def cell(belief: Belief, item: Any) -> tuple[Belief, Array]:
+    def cell(belief: _Gaussian, item: Any) -> tuple[_Gaussian, Array]:
         (x, covariance), (step, y, u, known, dt) = belief, item
         x, slope = _with_jacobian(lambda x: x + change(x, step), x)
         covariance = matmul(matmul(slope, covariance), slope.T)

@@ -36,7 +36,7 @@ def join_shards(
     if reset is not None:
         elapsed = jnp.where(reset, 0, elapsed)
     flow = generator.flow(jnp.nan_to_num(lax.stop_gradient(elapsed)).max())
-    transitions = jax.vmap(lambda dt: flow.transition(dt, shared=False))(elapsed)
+    transitions = flow.transitions(elapsed)
     shards, packed = Rows(drives, elapsed, None, reset), jax.tree.map(flow.pack, start)
     xs, end = solve_recurrence(
         flow,

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from .._generators.pairs import frequency_step
+
 
 def migrated(text: str, arrays: dict[str, np.ndarray], version: int) -> Any:
     """The description, for the `arrays` as this leaves them."""
@@ -22,9 +24,10 @@ def _to_format_2(kind: str, fields: dict[str, Any], arrays: dict[str, np.ndarray
         fields["zero_past"] = False
     if kind == "ModePairs":
         both, defective = fields["raw_frequency"], fields.pop("num_defective")
-        fields |= {"frequency_step": 1.0, "raw_delta": None}
+        fields["raw_delta"] = None
         if both is not None:  # A filtered tree, such as gradients, may lack it.
             name = both["name"]
             cut = arrays[name].shape[-1] - defective
-            arrays[name], arrays[f"{name}#delta"] = np.split(arrays[name], [cut], axis=-1)
+            rotations, arrays[f"{name}#delta"] = np.split(arrays[name], [cut], axis=-1)
+            arrays[name] = (rotations / frequency_step(cut)).astype(rotations.dtype)
             fields["raw_delta"] = both | {"name": f"{name}#delta"}

@@ -163,8 +163,7 @@ class MarkovCycle(AbstractGenerator):
         return forward / self.time_unit, backward / self.time_unit
 
     def matrix(self) -> Float[Array, "states states"]:
-        forward, backward = self.rates()
-        return _ring(-(forward + backward) - self.leak, forward, jnp.roll(backward, -1))
+        return _generator(*self.rates(), self.leak)
 
     def eigenvalues(self) -> Complex[Array, " states"]:
         """By falling real part, so the stationary mode comes first."""
@@ -219,7 +218,7 @@ class MarkovCycle(AbstractGenerator):
     def stationary(self) -> Float[Array, " states"]:
         r"""The $\pi$ with $Q\pi = 0$ that sums to 1, by a bordered lineax solve."""
         forward, backward = self._rates()
-        matrix = _ring(-(forward + backward), forward, jnp.roll(backward, -1))
+        matrix = _generator(forward, backward, 0.0)
         zeros, one = jnp.zeros_like(forward), jnp.ones((), forward.dtype)
         return jnp.maximum(solve_with_sum(matrix, zeros, one), 0)
 
@@ -292,6 +291,12 @@ def _as_rates(name: str, rates: _GivenRates) -> Array | np.ndarray:
             f"`{name}` must be three or more finite rates, none negative, got {rates}."
         )
     return values
+
+
+def _generator(
+    forward: _Rates, backward: _Rates, leak: float
+) -> Float[Array, "states states"]:
+    return _ring(-(forward + backward) - leak, forward, jnp.roll(backward, -1))
 
 
 def _ring(diagonal: _Rates, below: _Rates, above: _Rates) -> Float[Array, "states states"]:

@@ -63,6 +63,10 @@ class AbstractFlow(eqx.Module):
         """The shared transition of `count` steps, given that of one step of `dt`."""
         return self.transition(count * dt, shared=True)
 
+    def transitions(self, steps: Float[Array, " time"]) -> Any:
+        """One for each row."""
+        return jax.vmap(lambda dt: self.transition(dt, shared=False))(steps)
+
     def change_transposed(self, transition: Any, v: Vector) -> Vector:
         """$(A - I)^T v$."""
         return jax.linear_transpose(lambda x: self.change(transition, x), v)(v)[0]

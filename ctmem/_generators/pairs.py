@@ -59,7 +59,6 @@ class ModePairs(AbstractGenerator):
     raw_frequency: Float[Array, " rotations"]
     raw_delta: Float[Array, " defective"]
     floor: float = eqx.field(static=True)
-    frequency_step: float = eqx.field(static=True)
     time_unit: float = eqx.field(static=True)
 
     def __init__(
@@ -88,15 +87,12 @@ class ModePairs(AbstractGenerator):
         self.floor = stability_floor(shortest, longest)
         self.time_unit = shortest
         rotations = pairs - round(fraction * pairs)
-        # A usual update of a frequency turns the phase at a long lag by radians. So
-        # the closer the rotations lie, the less they move. A power of two adds no rounding.
-        self.frequency_step = 1.0 if _rates else 0.5 ** (max(rotations, 1).bit_length() - 1)
         decay, frequency = _rates or _initial_rates(
             rotations, pairs - rotations, shortest / longest
         )
         self.raw_decay = to_raw(decay - self.floor, as_dtype(dtype))
         self.raw_frequency = to_raw(
-            frequency[:rotations], as_dtype(dtype), self.frequency_step
+            frequency[:rotations], as_dtype(dtype), frequency_step(rotations)
         )
         self.raw_delta = to_raw(frequency[rotations:], as_dtype(dtype))
 
@@ -171,9 +167,8 @@ class ModePairs(AbstractGenerator):
 
     def _rates(self) -> tuple[_Pairs, _Pairs]:
         decay = jax.nn.softplus(self.raw_decay) + self.floor
-        raw = jnp.concatenate(
-            [self.raw_frequency * self.frequency_step, self.raw_delta], -1
-        )
+        step = frequency_step(self.raw_frequency.shape[-1])
+        raw = jnp.concatenate([self.raw_frequency * step, self.raw_delta], -1)
         return decay, jax.nn.softplus(raw)
 
     def _blocks(self) -> tuple[_Pairs, _Pairs, Float[Array, "2 pairs"]]:
@@ -184,6 +179,15 @@ class ModePairs(AbstractGenerator):
         upper = jnp.where(defective, modulus, -frequency)
         lower = jnp.where(defective, -frequency * (frequency / modulus), frequency)
         return decay, frequency, jnp.stack([upper, lower])
+
+
+def frequency_step(rotations: int) -> float:
+    """What a stored frequency is multiplied by, which sets how far an update moves it.
+
+    A usual update turns the phase at a long lag by radians. So the more rotations there are
+    to cover the frequencies, the less each moves. A power of two adds no rounding.
+    """
+    return 0.5 ** (max(rotations, 1).bit_length() - 1)
 
 
 def _initial_rates(

@@ -116,7 +116,7 @@ class DMDcMemory(AbstractMemory):
         inputs, out_size = as_size("in_size", in_size, 0) + 1, as_size("out_size", out_size)
         size, dtype = as_size("state_size", state_size), as_dtype(dtype)
         shortest, longest = as_timescales(timescales)
-        keys = jr.split(key, 5)
+        keys = jr.split(key, 4)
         self.stability = stability
         if _start is None:
             J = rotations(size, shortest / longest)
@@ -269,7 +269,7 @@ class DMDcMemory(AbstractMemory):
     def _run(
         self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
-        state = self.init_state() if state is None else state
+        state = self._or_initial(state)
         rows = rows.map(lambda u: jnp.append(self._in_frame(u[None])[0], 1))
         system = self._system()
         if self.residual is not None or isinstance(method, ODE):
@@ -324,7 +324,8 @@ class DMDcMemory(AbstractMemory):
 
     def _in_frame(self, values: Any, outputs: bool = False) -> Any:
         frame, dtype = self.frame, working_dtype(self, values)
-        numbers = frame[2:4] if outputs else frame[:2]
+        numbers = frame.input_offset, frame.input_scale
+        numbers = (frame.output_offset, frame.output_scale) if outputs else numbers
         offset, scale = np.array(numbers, dtype)[:, None]
         return (values.astype(dtype) - offset) / scale
 
@@ -354,7 +355,7 @@ class _Observer(AbstractLayer):
         innovations, (x, _) = filter_semilinear(
             layer._system(),
             rows.with_inputs(jnp.pad(rows.us, ((0, 0), (0, 1)), constant_values=1)),
-            (centre, jnp.diag(jnp.ones_like(centre))),
+            (centre, jnp.eye(len(centre), dtype=centre.dtype)),
             lambda dt: -self.disturbance * jnp.expm1(-2 * layer._rates() * dt),
             noise,
         )

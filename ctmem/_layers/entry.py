@@ -51,8 +51,8 @@ def enter(
     dtype = working_dtype(layer, us, state)
     if us.dtype.kind in "iu":
         us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32
-    dt, check = prepare_dt(dt, mask, dtype, check)
-    return _run(layer, us, path, dt, state, mask, reset, method, check, key, emit)
+    dt, unchecked = prepare_dt(dt, mask, dtype, check)
+    return _run(layer, us, path, dt, state, mask, reset, method, unchecked, key, emit)
 
 
 @eqx.filter_jit
@@ -65,11 +65,11 @@ def _run(
     mask: Array | None,
     reset: Array | None,
     method: Method,
-    check: bool,
+    unchecked: bool,
     key: PRNGKeyArray | None,
     emit: bool,
 ) -> tuple[Any, Any]:
-    dtype, dt = dt.dtype, guard_dt(dt, mask, check)
+    dtype, dt = dt.dtype, guard_dt(dt, mask, unchecked)
     layer = cast(layer, dtype)
     if state is not None:
         _check_state(layer, without_pasts(state))

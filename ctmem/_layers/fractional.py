@@ -129,7 +129,15 @@ class FractionalMemory(AbstractMemory):
         return history(us, dt, state, mask, reset, method=method, check=check)
 
     def phase_channels(
-        self, us: Inputs, dt: Steps = 1.0, **options: Any
+        self,
+        us: Inputs,
+        dt: Steps = 1.0,
+        state: PyTree = None,
+        mask: Flags = None,
+        reset: Flags = None,
+        *,
+        method: Method | None = None,
+        check: bool = True,
     ) -> tuple[Float[Array, "time in_size"], Float[Array, "time in_size"]]:
         r"""The in-phase and quadrature channels, $I = x$ and $Q$, for which
 
@@ -138,8 +146,10 @@ class FractionalMemory(AbstractMemory):
         $\omega_0$ is one over the geometric mean of `timescales`. At that frequency $Q$ is
         the input delayed by a quarter turn. Arguments are as for `relative_history`.
         """
-        relative = self.relative_history(us, dt, **options)
-        inputs, mask = jnp.asarray(us), options.get("mask")
+        relative = self.relative_history(
+            us, dt, state, mask, reset, method=method, check=check
+        )
+        inputs = jnp.asarray(us)
         if mask is not None:
             inputs = jnp.where(jnp.asarray(mask)[:, None], inputs, 0)
         past = inputs - relative / self.generator.total()
@@ -157,7 +167,7 @@ class FractionalMemory(AbstractMemory):
     def _run(
         self, rows: Rows, state: Any, method: Method, key: Key, emit: bool
     ) -> tuple[Outputs, Any]:
-        state = self.init_state() if state is None else state
+        state = self._or_initial(state)
         read = self._read if emit else None
         return scan_history(self.generator, read, rows, state, method, self.zero_past)
 
@@ -193,7 +203,7 @@ class _RelativeHistory(AbstractMemory):
     ) -> tuple[Outputs, Any]:
         bank = self.layer.generator
         total = bank.total().astype(rows.us.dtype)
-        state = self.init_state() if state is None else state
+        state = self._or_initial(state)
         return scan_history(
             bank,
             lambda _, relative: total * relative,

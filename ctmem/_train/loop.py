@@ -144,9 +144,8 @@ def minimise(
     parameters, rest = eqx.partition(model, eqx.is_inexact_array)
     step = _Step(loss, rest, weight, optimiser, jnp.asarray(peak), updates)
     carry = parameters, step.optimiser().init(parameters)
-    if not isinstance(loss, eqx.Module):
-        # A function may read variables that have changed, so it is traced anew.
-        step = functools.partial(step)
+    if not step.is_fixed():
+        step = functools.partial(step)  # a new object, which is traced anew
 
     def score(model: PyTree) -> float:
         return (
@@ -197,6 +196,14 @@ class _Step(eqx.Module):
     given: optax.GradientTransformation | None
     peak: Float[Array, ""]
     updates: int
+
+    def is_fixed(self) -> bool:
+        """Whether an equal step means the same. A plain loss, a schedule or an object of
+        settings may have been changed since.
+        """
+        leaves = jax.tree.leaves(eqx.filter(self, eqx.is_array, inverse=True))
+        is_plain = all(isinstance(x, int | float | str) or callable(x) for x in leaves)
+        return is_plain and isinstance(self.loss, eqx.Module) and self.given is None
 
     def optimiser(self) -> optax.GradientTransformation:
         if self.given is not None:

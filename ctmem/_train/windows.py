@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments import as_size
-from .._devices import devices_of, shard_vmap
+from .._devices import is_placed, shard_vmap
 from .._layers.base import AbstractLayer, Key
 from .._layers.dmdc import DMDcMemory
 from .._numerics.dtypes import working_dtype
@@ -102,12 +102,12 @@ class _Logs(eqx.Module):
 class _Loss(eqx.Module):
     batch_size: int
     penalty: Callable[[Any], Any] | None
-    devices: tuple[Any, ...]
+    vmap: Callable[[Callable], Callable]
 
     def __call__(self, model: Any, data: _Logs, key: PRNGKeyArray) -> Array:
         window_key, dropout_key = jr.split(key)
         starts = data.draw(self.batch_size, window_key)
-        errors = shard_vmap(functools.partial(data.error, model), devices=self.devices)
+        errors = self.vmap(functools.partial(data.error, model))
         total, count = errors(starts, jr.split(dropout_key, len(starts))).sum(axis=0)
         penalty = 0 if self.penalty is None else self.penalty(model)
         return total / jnp.maximum(count, 1) + penalty
@@ -130,7 +130,7 @@ def train(
     """Trains a layer or a stack to give `ys` from `us`, in free runs over random windows.
 
     The loss is the mean squared error, in deviations of each output. Each batch is split
-    over all devices, unless you have placed the model on some by `jax.device_put`.
+    over all devices, unless you have placed the model by `jax.device_put`.
 
     **Arguments:**
 
@@ -197,7 +197,7 @@ def train(
 
     # A penalty may read variables that have changed, so it is traced anew.
     penalty = None if penalty is None else functools.partial(penalty)
-    loss = _Loss(batch_size, penalty, devices_of(model))
+    loss = _Loss(batch_size, penalty, jax.vmap if is_placed(model) else shard_vmap)
     validate = None
     if held_out:
         checked = logs("validation", held_out)

@@ -5,6 +5,7 @@ import math
 import numbers
 import re
 import zoneinfo
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -169,8 +170,12 @@ class Cadence(NamedTuple):
         skips = days <= 1 and is_long and set(stamps.day_of_week) == set(range(5))
         return cls(step, round(days * DAY / YEAR * 12) * bool(is_monthly), bool(skips))
 
-    def after(self, clock: Clock, end: float, horizon: float) -> Offsets:
-        """The times after `end`, up to the horizon, and at least one."""
+    def after(self, clock: Clock, end: float, horizon: float, past: Offsets) -> Offsets:
+        """The times after `end`, up to the horizon, and at least one. The `past` tells
+        the 28th of each month from its end.
+        """
+        if self.months:
+            return self._every_month(clock, end, horizon, past)
         offsets = self._every_day(clock, end, horizon)
         if not self.skips_weekends:
             return offsets
@@ -183,31 +188,35 @@ class Cadence(NamedTuple):
         step = self.step * math.ceil(horizon / self.step / _MOST_STEPS)
         counts = np.arange(1, max(math.floor(horizon / step + 1e-6), 1) + 1)
         days = step / clock.second / DAY
-        if not self.months and (clock.zone is None or days % 1 or horizon < step):
+        if clock.zone is None or days % 1 or horizon < step:
             return end + min(step, horizon) * counts
-        # The same time on the wall clock, across its changes.
-        last: Any = clock.stamps(np.array([end]))[0]
-        local = last.tz_localize(None)
-        if self.months:
-            count = max(
-                math.floor(horizon / clock.second / YEAR * 12 / self.months + 0.1), 1
-            )
-            dates = [
-                local + pd.DateOffset(months=self.months * (k + 1)) for k in range(count)
-            ]
-            dates = pd.DatetimeIndex(dates)
-            dates += (
-                pd.offsets.MonthEnd(0)
-                if local.days_in_month - local.day < 3
-                else pd.Timedelta(0)
-            )
-        else:
-            dates = local + pd.to_timedelta(days * counts, unit="D")
-        summer = np.ones(len(dates), bool)
-        return clock.offsets(
-            dates.tz_localize(last.tz, ambiguous=summer, nonexistent="shift_forward"),
-            "time",
+        return _on_the_wall_clock(
+            clock, end, lambda last: last + pd.to_timedelta(days * counts, unit="D")
         )
+
+    def _every_month(
+        self, clock: Clock, end: float, horizon: float, past: Offsets
+    ) -> Offsets:
+        count = max(math.floor(horizon / clock.second / YEAR * 12 / self.months + 0.1), 1)
+        stamps: Any = clock.stamps(past)
+
+        def later(last: Any) -> pd.DatetimeIndex:
+            steps = (pd.DateOffset(months=self.months * (k + 1)) for k in range(count))
+            dates = pd.DatetimeIndex([last + step for step in steps])
+            is_fixed_day = np.ptp(stamps.day) == 0 and not stamps.is_month_end.all()
+            is_end = last.days_in_month - last.day < 3 and not is_fixed_day
+            return dates + pd.offsets.MonthEnd(0) if is_end else dates
+
+        return _on_the_wall_clock(clock, end, later)
+
+
+def _on_the_wall_clock(clock: Clock, end: float, later: Callable[[Any], Any]) -> Offsets:
+    """`later(end)` in local time, so that the time of day holds across its changes."""
+    last: Any = clock.stamps(np.array([end]))[0]
+    dates = later(last.tz_localize(None))
+    summer = np.ones(len(dates), bool)
+    zoned = dates.tz_localize(last.tz, ambiguous=summer, nonexistent="shift_forward")
+    return clock.offsets(zoned, "time")
 
 
 def _ticks(times: pd.Series, unit: str) -> np.ndarray:

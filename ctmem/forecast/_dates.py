@@ -60,8 +60,7 @@ def compact_format(times: pd.Series) -> str | None:
 
 def _parse(text: pd.Series, dayfirst: bool | None) -> pd.Series:
     first = str(text.iloc[0])
-    if re.search(r"[ T]24:00(:00)?$", "\n".join(text[:100]), re.MULTILINE):
-        is_late = text.str.contains(r"[ T]24:00(?::00)?$")
+    if (is_late := text.str.contains(r"[ T]24:00(?::00)?$")).any():
         early = _parse(
             text.where(~is_late, text.str.replace(r"([ T])24:", r"\g<1>00:", regex=True)),
             dayfirst,

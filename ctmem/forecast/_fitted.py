@@ -21,6 +21,8 @@ from ._table import (
 
 _LEAST_VALUES, _RECENT_ROWS = 10, 5000
 
+MOST_PANELS = 8  # the series that a plot shows, and so whose recent rows are kept
+
 
 class History(NamedTuple):
     """What is kept of the rows so far."""
@@ -46,8 +48,6 @@ def read_data(
     frame = as_frame(data)
     columns = choose_columns(frame, time, targets, series, known)
     frame = without_empty_rows(frame, columns)
-    if frame.empty:
-        raise ValueError("The table has no rows.")
     name = find_column(frame, columns.time)
     times = as_times(frame[name])
     frame = frame.copy(deep=False)
@@ -118,7 +118,7 @@ def make_history(
 ) -> History:
     recent = table.observed() if before is None else before.join(table.observed())
     # An equal share for each of the first series, which are those that a plot shows.
-    lasts = recent.lasts()[:8]
+    lasts = recent.lasts()[:MOST_PANELS]
     ends = np.append(lasts, -1)[np.searchsorted(lasts, np.arange(len(recent.times)))]
     back = ends - np.arange(len(ends))
     recent = recent.take((back >= 0) & (back < _RECENT_ROWS // max(len(lasts), 1)))

@@ -8,11 +8,12 @@ from matplotlib import pyplot
 from matplotlib.axes import Axes
 
 from ._clock import Clock
+from ._fitted import MOST_PANELS
 from ._known import carried_forward
 from ._model import Forecast, State, feed
 from ._table import Table
 
-_MOST_PANELS, _CYCLES = 8, 6
+_CYCLES = 6
 
 
 def draw_forecast(
@@ -26,9 +27,9 @@ def draw_forecast(
 ) -> Any:
     targets, clock = fitted.columns.targets, fitted.clock
     panels = [
-        (code, k) for code in np.unique(series)[:_MOST_PANELS] for k in range(len(targets))
+        (code, k) for code in np.unique(series)[:MOST_PANELS] for k in range(len(targets))
     ]
-    axes = _panels(min(len(panels), _MOST_PANELS), 2.8) if ax is None else np.ravel(ax)
+    axes = _panels(min(len(panels), MOST_PANELS), 2.8) if ax is None else np.ravel(ax)
     for ax, (code, target) in zip(axes, panels, strict=False):
         rows = np.flatnonzero(series == code)
         rows = rows[np.argsort(times[rows])]

@@ -43,7 +43,8 @@ def queries(
             return series, times
     if at is None:
         distinct, which = np.unique(ends[series], return_inverse=True)
-        grids = [cadence.after(clock, end, horizon) for end in distinct]
+        past = source.recent.times[-1000:]
+        grids = [cadence.after(clock, end, horizon, past) for end in distinct]
         grids = [grids[k] for k in which]
     else:
         at = at.to_pandas() if hasattr(at, "to_pandas") else at

@@ -200,7 +200,11 @@ def _natural(label: Any) -> tuple[Any, ...]:
 
 def without_empty_rows(frame: pd.DataFrame, columns: Columns) -> pd.DataFrame:
     names = [find_column(frame, name) for name in (columns.time, *columns.targets)]
-    return frame if frame[names[0]].notna().all() else frame.dropna(how="all", subset=names)
+    if frame[names[0]].isna().any():
+        frame = frame.dropna(how="all", subset=names)
+    if frame.empty:
+        raise ValueError("The table has no rows.")
+    return frame
 
 
 def read_rows(
@@ -208,8 +212,6 @@ def read_rows(
 ) -> tuple[Table, list[Any], int]:
     """The table, the series' labels, and how many rows were averaged into others."""
     frame = without_empty_rows(frame, columns)
-    if frame.empty:
-        raise ValueError("The table has no rows.")
     series, labels = series_codes(frame, columns.series, labels)
     times = clock.offsets(frame[find_column(frame, columns.time)], str(columns.time))
     values = numbers_in(frame, (*columns.targets, *columns.known))
