@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, PyTree, Real
 
 from ._arguments import as_positive
@@ -44,7 +43,7 @@ class Stepper:
             raise ValueError(f"`layer` must be a memory, got {type(layer).__name__}.")
         dt = as_positive("dt", dt, or_zero=True)
         fixed = _discretised(
-            eqx.nn.inference_mode(layer), np.asarray(dt, working_dtype(layer))
+            eqx.nn.inference_mode(layer), jnp.asarray(dt, working_dtype(layer))
         )
         method = Exact(parallel=False)
 

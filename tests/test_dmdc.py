@@ -33,6 +33,7 @@ def poles(layer):
     return np.linalg.eigvals(np.float64(layer.generator.matrix()))
 
 
+@pytest.mark.slow
 def test_the_untrained_layer_is_the_fit_at_any_step(dtype):
     us = noise(600, 2)
     ys, us = 50 + 7 * run(us, out_size=2), 3 * us - 10

@@ -35,6 +35,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_a_model_comes_back_the_same(path, name):
     model = MODELS[name]()
     ctmem.save(path, model)

@@ -268,6 +268,7 @@ def test_series_of_all_sizes_and_unseen_ones():
         model.predict(at=shop(99))
 
 
+@pytest.mark.slow
 def test_a_network_finds_what_one_target_says_of_another():
     model = Forecaster(1).fit(leader_and_follower(300, 8), series="id")
     rows = leader_and_follower(50, 40, seed=1)

@@ -147,3 +147,12 @@ def test_dense_generator_stores_its_matrix_in_its_unit():
 def test_bad_arguments_are_named(as_a_user, make, name):
     with pytest.raises(ValueError, match=name):
         make()
+
+
+def test_crowded_frequencies_move_less_in_an_update():
+    def moved(states):
+        pairs = ctmem.ModePairs(states, defective_fraction=0)
+        later = jax.tree.map(lambda raw: raw + 0.01, pairs)
+        return (later.eigenvalues() - pairs.eigenvalues()).imag.max()
+
+    assert 0.007 < moved(2) < 0.01 and 0.007 < 32 * moved(64) < 0.01

@@ -19,6 +19,7 @@ KINDS = [ctmem.SpectralMemory, ctmem.FractionalRNN, ctmem.CyclicMemory]
 @pytest.mark.parametrize(
     ("even", "parallel"), [(True, False), (False, False), (True, True)]
 )
+@pytest.mark.slow
 def test_gradients_inside_shard_map(kind, even, parallel):
     layer, method = (
         kind(3, 2, 4, key=KEY),

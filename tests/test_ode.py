@@ -55,6 +55,7 @@ def value_and_gradient(layer, us, dt, mask, reset, method):
 @pytest.mark.parametrize(
     "name", ["spectral-selective", "cyclic", "fractional-rnn", "stack"]
 )
+@pytest.mark.slow
 def test_it_agrees_with_the_exact_path(name):
     us, dt, mask, reset = random_rows(0, 13)
     # A long step at rest, where the state's own error would allow any solver step.
@@ -70,6 +71,7 @@ def test_it_agrees_with_the_exact_path(name):
 
 @in_float64
 @pytest.mark.parametrize("adjoint", [None, diffrax.BacksolveAdjoint()])
+@pytest.mark.slow
 def test_the_error_follows_the_tolerance(dtype, adjoint):
     layer = ctmem.DMDcMemory(WIDTH, 2, 4, width=0, key=KEY)
     arguments = with_open_gates(layer), *random_rows(1, 9, dtype=dtype)
@@ -128,6 +130,7 @@ def test_the_order_of_a_solver_on_a_path(dtype, solver, order):
 
 @in_float64
 @pytest.mark.parametrize("name", ["fractional", "dmdc", "stack"])
+@pytest.mark.slow
 def test_a_path_is_the_limit_of_its_samples(dtype, name):
     layer = (
         NAMED[name].make()
@@ -143,6 +146,7 @@ def test_a_path_is_the_limit_of_its_samples(dtype, name):
     )
 
 
+@pytest.mark.slow
 def test_diffrax_interpolation_as_a_path_with_gradients_and_an_end():
     layer, (us, dt, _, _) = NAMED["spectral"].make(), random_rows(0, 6)
     dt[0] = 0
@@ -202,6 +206,7 @@ def test_a_generator_in_a_users_own_solves():
     [(name, None) for name in ("cyclic", "fractional-rnn", "dmdc", "stack")]
     + [("fractional", ctmem.ODE())],
 )
+@pytest.mark.slow
 def test_a_query_is_a_partial_step_from_the_row_before(name, method):
     layer, us = NAMED[name].make(), random_rows(0, 5)[0]
     times, mask = np.array([0, 1, 1, 2, 4.0]), np.array([True, True, True, False, True])

@@ -29,7 +29,7 @@ from benchmarks.runner.records import Record
 from benchmarks.runner.study import Cell
 from benchmarks.runner.tables import figure, tables
 from benchmarks.runner.trial import Trial
-from benchmarks.studies import STUDIES
+from benchmarks.studies import STUDIES, cells_of
 from benchmarks.tasks import logs, stored, synthetic
 
 from .helpers import assert_close
@@ -57,7 +57,7 @@ def test_the_smoke_preset_runs_and_is_reported(study, tmp_path, capsys):
     assert (
         text.startswith("Before") and text.endswith("After") and "old" not in text.split()
     )
-    assert all(f"| {cell.row} |" in text for cell in STUDIES[study].cells("smoke"))
+    assert all(f"| {cell.row} |" in text for cell in cells_of(study, "smoke"))
 
 
 def test_the_docs_hold_the_stored_results(tmp_path):

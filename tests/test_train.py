@@ -84,6 +84,7 @@ def test_the_held_out_rows_reach_no_update_and_dropout_gets_a_key():
     assert second.validation[0] > 100 * first.validation[0]
 
 
+@pytest.mark.slow
 def test_each_stability_setting_holds_a_growing_plant_back():
     us = noise(100, 1)
     ys, rates = run(us, J=np.diag([0.05])), {}

@@ -5,6 +5,7 @@
 
 import abc
 import math
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -17,6 +18,10 @@ from jaxtyping import Array, Complex, Float, PRNGKeyArray
 
 _Inputs = Float[Array, "time in_size"]
 _Outputs = Float[Array, "count out_size"]
+
+
+def _states(advance: Callable, start: Array, inputs: Array) -> Array:
+    return lax.scan(lambda x, u: (new := advance(x, u), new), start, inputs)[1]
 
 
 class AbstractBaseline(eqx.Module):
@@ -44,7 +49,7 @@ class GRU(AbstractBaseline):
 
     def __call__(self, us: _Inputs, count: int) -> _Outputs:
         start = jnp.zeros(self.cell.hidden_size)
-        return lax.scan(lambda h, u: (self.cell(u, h),) * 2, start, us)[1][-count:]
+        return _states(lambda h, u: self.cell(u, h), start, us)[-count:]
 
     def spectral_radius(self) -> None:
         return None
@@ -119,7 +124,7 @@ class Dense(AbstractBaseline):
         matrix = self.weight.T / self.horizon
         drives = jax.vmap(self.encoder)(us) * math.sqrt(6 / self.horizon)
         start = jnp.zeros(len(matrix))
-        return lax.scan(lambda x, b: (x @ matrix + b,) * 2, start, drives)[1][-count:]
+        return _states(lambda x, b: x @ matrix + b, start, drives)[-count:]
 
     def spectral_radius(self) -> float:
         return float(np.abs(np.linalg.eigvals(self.weight)).max()) / self.horizon

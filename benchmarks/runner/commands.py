@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import ctmem
 
-from ..studies import STUDIES
+from ..studies import STUDIES, cells_of
 from .records import Record, environment
 from .study import PRESETS, Cell
 
@@ -42,7 +42,7 @@ def _list(options: argparse.Namespace) -> None:
     for name in [options.study] if options.study else STUDIES:
         print(f"{name}: {(STUDIES[name].__doc__ or '').splitlines()[0]}")
         for preset in PRESETS:
-            folder, cells = options.results / preset / name, STUDIES[name].cells(preset)
+            folder, cells = options.results / preset / name, cells_of(name, preset)
             done = [cell for cell in cells if Record.read(folder, cell).pending() is None]
             print(f"  {preset}: {len(done)} of {len(cells)} cells finished")
             for cell in cells if options.study else ():
@@ -51,7 +51,7 @@ def _list(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     preset = options.preset or ("cpu" if jax.default_backend() == "cpu" else "gpu")
-    cells = STUDIES[options.study].cells(preset)
+    cells = cells_of(options.study, preset)
     cells = [cell for cell in cells if fnmatch.fnmatch(cell.name, options.only)]
     if not cells:
         raise SystemExit(f"No cell matches {options.only!r}. See `list {options.study}`.")

@@ -5,10 +5,10 @@ import collections
 import pathlib
 import re
 
-from ..studies import STUDIES
+from ..studies import STUDIES, cells_of
 from .commands import RESULTS, add_results
 from .records import Record
-from .study import PRESETS
+from .study import PRESETS, Preset
 
 
 def add_report(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,11 @@ def _report(options: argparse.Namespace) -> None:
         print(f"Wrote {page}")
 
 
-def _section(name: str, preset: str, results: pathlib.Path, plots: pathlib.Path) -> str:
+def _section(name: str, preset: Preset, results: pathlib.Path, plots: pathlib.Path) -> str:
     study = STUDIES[name]
-    records = [Record.read(results / preset / name, cell) for cell in study.cells(preset)]
+    records = [
+        Record.read(results / preset / name, cell) for cell in cells_of(name, preset)
+    ]
     unfinished = {record.table for record in records if record.pending() is not None}
     records = [record for record in records if record.table not in unfinished]
     if not records:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 import ctmem
 
@@ -143,7 +143,7 @@ def _score(model: Network, task: Task, split: int) -> dict[str, float]:
 
 
 @eqx.filter_jit
-def _examples(task: Task, split: int, indices: Int[Array, " batch"]) -> Example:
+def _examples(task: Task, split: int, indices: Int[ArrayLike, " batch"]) -> Example:
     return eqx.filter_vmap(functools.partial(task.example, split))(indices)
 
 

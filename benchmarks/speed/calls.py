@@ -40,6 +40,7 @@ def step(rng: np.random.Generator) -> _Contests:
         width, states = _size(rng, 1, 512), 2 * _size(rng, 8, 64)
         layer = kind(width, width, states, key=jr.key(0))
         system, (A, K) = layer.state_space(), ctmem.discretize(layer.generator, 0.5)
+        assert system.held is not None
         us = list(jr.normal(jr.key(1), (100, width)))
         plain = functools.partial(
             _plain_step, A, K @ system.held, system.readout, system.feedthrough

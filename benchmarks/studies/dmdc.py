@@ -96,8 +96,11 @@ def _trial(
             validation=tuple(validation), updates=updates, learning_rate=rate,
             check_every=-(-updates // 25), patience=None, key=jr.key(seed),
         )  # fmt: skip
-        errors = np.asarray(_free_runs(layer, test.ys[rows], test.us[rows], context), float)
-        seen = ~np.isnan(test.ys[rows][:, context:]).any(axis=2)
+        errors = np.asarray(
+            _free_runs(layer, jnp.array(test.ys[rows]), jnp.array(test.us[rows]), context),
+            float,
+        )
+        seen = ~np.isnan(test.ys[rows][:, context:].sum(axis=2))
         figures = {
             f"x{k}_loss": float(errors[:, : k * window][seen[:, : k * window]].mean())
             for k in (1, 10, 50)
@@ -144,7 +147,7 @@ def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> lis
 
     def catches_up(record: Record) -> str:
         """For each seed, the first check as good as the random start's mean at its end."""
-        if record.row == _RANDOM or not goals[record.table]:
+        if record.row == _RANDOM or not goals.get(record.table):
             return ""
         checks, curves = learning_curve(record)
         reached = np.array(curves, float) <= np.mean(np.array(goals[record.table], float))

@@ -36,7 +36,7 @@ def has_kernel() -> bool:
 
 def sweep_pairs(
     flow: PairFlow,
-    transitions: tuple[Float[Array, "links pairs"], Float[Array, "links pairs"]],
+    transitions: tuple[Float[Array, "links pairs"], ...],
     elapsed: Float[Array, " time"],
     start: LinearState,
     drives: _States,
@@ -138,7 +138,7 @@ def _launch(
 
         def load(array: Any, *at: Any) -> Array:
             part = array.at[member if array.shape[0] > 1 else 0, *at, columns]
-            return plgpu.load(part, layout=layout, optimized=False)
+            return plgpu.load(part, layout=layout, optimized=False)  # pyright: ignore[reportCallIssue]
 
         shared = load(even, 0), load(odd, 0)
         couplings = [load(coupling, k) for k in (0, 1)]

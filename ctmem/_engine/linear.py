@@ -9,10 +9,11 @@ from .._numerics.rounding import two_sum
 from .chunks import Outputs, scan_chunks
 from .lifted import lifted_size, scan_lifted
 from .method import Exact
-from .recurrence import LONGEST_LANE, solve_recurrence
+from .recurrence import solve_recurrence
 from .rows import Rows
 from .shards import join_shards
 from .state import LinearState
+from .sweeps import LONGEST_LANE
 from .system import Projections, StateSpace, collect, spread
 
 

@@ -13,7 +13,7 @@ import jax.random as jr
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray, PyTree
 
 from .._arguments import as_positive, as_size
 from .._devices import placed_like
@@ -250,8 +250,8 @@ def _advance(
     carry: Any,
     data: PyTree,
     key: PRNGKeyArray,
-    first: Array,
-    count: Array,
+    first: Int[ArrayLike, ""],
+    count: Int[ArrayLike, ""],
 ) -> Any:
     """Makes `count` updates, up to `most`, and logs each one's loss and gradient norm."""
 
