@@ -59,7 +59,15 @@ def test_the_files_of_every_format_give_their_outputs(file):
 
 
 def test_every_model_has_a_stored_file():
-    assert {file.stem for file in FOLDER.glob("*/*.safetensors")} == set(MODELS)
+    assert {file.stem for file in max(FOLDER.iterdir()).glob("*.safetensors")} == set(
+        MODELS
+    )
+
+
+def test_a_migrated_model_is_laid_out_as_a_new_one():
+    old, new = ctmem.load(FOLDER / "1/spectral.safetensors"), MODELS["spectral"]()
+    assert jax.tree.structure(old) == jax.tree.structure(new)
+    assert_close(old, new, 1e-6)
 
 
 def test_a_new_process_gives_the_same_bits(path):

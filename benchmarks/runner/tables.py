@@ -2,6 +2,7 @@
 
 import collections
 import pathlib
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,9 +25,15 @@ def spread(values: Sequence[Any], style: str = ".3g", scale: float | int = 1) ->
         return "not finite"
     if not values:
         return ""
-    deviation = scale * np.std(values, ddof=min(1, len(values) - 1))
+    deviation = scale * statistics.stdev(map(float, values)) if len(values) > 1 else 0
     short = style if style.endswith("f") else ".1g"
-    return f"{scale * np.mean(values):{style}} ± {deviation:{short}}"
+    return f"{number(scale * np.mean(values), style)} ± {number(deviation, short)}"
+
+
+def number(value: Any, style: str) -> str:
+    """With no exponent for what is merely in the hundreds."""
+    text = f"{value:{style}}"
+    return f"{float(text):,.0f}" if "e+" in text and value < 1e6 else text
 
 
 def figure(name: str, style: str = ".3g") -> Column:

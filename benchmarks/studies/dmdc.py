@@ -20,7 +20,7 @@ from ..data import Log
 from ..runner import sizes
 from ..runner.records import Record
 from ..runner.study import Cell, Preset, by_preset
-from ..runner.tables import SIZES, by_table, figure, learning_curve, plot, tables
+from ..runner.tables import SIZES, by_table, figure, learning_curve, number, plot, tables
 from ..runner.trial import Figures, Trial, course
 from ..tasks import logs
 
@@ -130,16 +130,20 @@ def cells(preset: Preset) -> list[Cell]:
     trial = partial(
         _trial, states=states, context=by_preset(preset, 2, 16, 32), updates=updates
     )
-    return [
-        Cell(
-            table,
-            row,
-            partial(trial, plant=plant, window=window, fitted=fitted, stability=way),
-            (1e-3, 5e-3, 2.5e-2),
-        )
-        for table, (plant, window) in plants.items()
-        for row, (fitted, way) in _VARIANTS.items()
-    ]
+    found = []
+    for table, (plant, window) in plants.items():
+        rows = {
+            row: {"fitted": fitted, "stability": way}
+            for row, (fitted, way) in _VARIANTS.items()
+        }
+        if table in ("ETTh1", "Battery"):
+            # Early in a long run the learning rate is still high, and so is the loss.
+            short = {"fitted": True, "stability": "projection", "updates": updates // 5}
+            rows["DMDc, projection, a fifth of the updates"] = short
+        for row, options in rows.items():
+            prepare = partial(trial, plant=plant, window=window, **options)
+            found.append(Cell(table, row, prepare, (1e-3, 5e-3, 2.5e-2)))
+    return found
 
 
 def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> list[str]:
@@ -157,7 +161,7 @@ def report(records: list[Record], picture: Callable[[str], pathlib.Path]) -> lis
         """At one rate for all, the middle one of the search."""
         run = next(r for r in record.runs if r["rate"] == record.settings["rates"][1])
         return (
-            f"{run['gradient_variance']:.2g}"
+            number(run["gradient_variance"], ".2g")
             if run.get("gradient_variance")
             else "diverged"
         )
