@@ -21,7 +21,7 @@ _LINEAR = partial(layers.fractional, past="zero")
 def cells(preset: Preset) -> list[Cell]:
     length, updates = by_preset(preset, (24, 2), (40, 500), (500, 10_000))
     count, lengths = by_preset(
-        preset, (50, (4, 12)), (25_000, (20, 60)), (10**5, (500, 2000))
+        preset, (50, (4, 12)), (25_000, (10, 30)), (10**5, (500, 2000))
     )
     units, batch_size = by_preset(preset, (32, 4), (256, 16), (256, 64))
     ours = {"layer": _RNN, "size": units, "hidden": 64, "encoder": 64}
@@ -37,7 +37,8 @@ def cells(preset: Preset) -> list[Cell]:
         ),
         f"Retrieval in {length} rows": retrieval,
         f"ListOps of {lengths[0]:,} to {lengths[1]:,} tokens": {
-            "task": partial(stored.listops, count=count, lengths=lengths)
+            "task": partial(stored.listops, count=count, lengths=lengths),
+            "updates": by_preset(preset, 2, 300, updates),
         },
     }
     rivals = {
