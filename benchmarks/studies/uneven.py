@@ -25,6 +25,7 @@ def cells(preset: Preset) -> list[Cell]:
     kinds = {
         "Spectral": layers.spectral,
         "Fractional": layers.fractional,
+        "Fractional from zero": partial(layers.fractional, past="zero"),
         "Cyclic": layers.cyclic,
         "DMDc": layers.dmdc,
         "GRU": baselines.GRU,
