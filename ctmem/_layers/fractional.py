@@ -73,8 +73,8 @@ class FractionalMemory(AbstractMemory):
         - `quadrature`: whether the memory is read through its
             [`phase_channels`][ctmem.FractionalMemory.phase_channels], by a trained
             `phasor` for each input that starts at the real and imaginary parts of $C_p$.
-        - `past`: the input before a start or a reset. `"constant"` suits a signal. Use
-            `"zero"` for symbols and events, or the first one outweighs all that follow.
+        - `past`: the input before a start or a reset. `"constant"` suits a signal that
+            starts at rest. Else use `"zero"`, or the first row outweighs all that follow.
         - `feedthrough`: as for [`ctmem.LinearMemory`][].
         - `dtype`: of the parameters.
         - `key`: for the initial weights.
