@@ -150,7 +150,7 @@ def test_damaged_and_foreign_files(path):
         (b"", "cut short"),
         (whole[:-1] + bytes([whole[-1] ^ 1]), "damaged"),
         (whole.replace(b"held", b"hold"), "damaged"),
-        (whole.replace(b'"ctmem":"1"', b'"ctmem":"9"'), "format 9.*Upgrade"),
+        (whole.replace(b'"ctmem":"2"', b'"ctmem":"9"'), "format 9.*Upgrade"),
         (pickle.dumps(print), "not a ctmem model"),
         (safetensors.numpy.save({"a": np.ones(2)}), "not one from `ctmem.save`"),
     ]:

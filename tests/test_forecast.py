@@ -208,8 +208,8 @@ def test_stamps_keep_their_zone_calendar_and_precision():
     ):
         end = "2024-03-31 04:00" if step == "h" else "2024-04-01"
         times = pd.date_range(end=end, periods=33, freq=step, tz="Europe/Berlin")
-        found = following(times[:30], horizon)
-        assert found.tolist() == times[30:].tolist() and str(found.dt.tz) == "Europe/Berlin"
+        found = following(times[:-3], horizon)
+        assert found.tolist() == times[-3:].tolist() and str(found.dt.tz) == "Europe/Berlin"
     late = pd.date_range("2021-01-01", periods=31, freq="MS") + pd.Timedelta("27D")
     assert following(late[:28], "3 months").tolist() == late[28:].tolist()
     fridays = pd.bdate_range(end="2024-03-01", periods=30)

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 import ctmem
+from ctmem._engine import kernel
 
 from . import reference
 from .helpers import assert_close, in_float64, random_rows
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")
+new_jax = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")
 on_a_card = pytest.mark.skipif(
     not ctmem.Exact().uses_kernel, reason="needs an H100 or H200"
 )
@@ -36,17 +37,57 @@ def make(states, length, even=False):
     ), mask
 
 
+@new_jax
 @pytest.mark.parametrize(("states", "length"), [(20, 37), (256, 150)])
 def test_it_lowers_for_cuda(states, length):
     traced = jax.jit(jax.grad(loss)).trace(make(states, length)[0])
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@new_jax
 def test_a_call_on_the_cpu_still_works():
     (layer, us, dt, _), mask = make(8, 20)
     layer, us, dt = jax.device_put((layer, us, dt), jax.devices("cpu")[0])
     ys = layer(us, dt, mask=mask, method=KERNEL)
     assert_close(ys, reference.run(layer, us, dt, mask), 1e-5)
+
+
+def plain_launch(lane, reverse, emit, *arrays):
+    """What the kernel's threads do, as a loop over the rows."""
+
+    def member(even, odd, coupling, drives, starts):
+        rows = jnp.arange(len(drives))
+
+        def advance(x, position):
+            row = len(drives) - 1 - position if reverse else position
+            link = jnp.minimum(row + reverse, len(even) - 1)
+            x = jnp.where(position % lane == 0, starts[position // lane].sum(axis=0), x)
+            x += even[link][None] * x + odd[link][None] * coupling * x[::-1] + drives[row]
+            return x, x
+
+        xs = jax.lax.scan(advance, drives[0], rows)[1]
+        ends = xs[jnp.minimum(lane * jnp.arange(1, len(starts) + 1), len(xs)) - 1]
+        return [jnp.stack([ends, 0 * ends], axis=1), xs[::-1] if reverse else xs][
+            : 1 + emit
+        ]
+
+    batch = max(map(len, arrays))
+    return jax.vmap(member)(*(jnp.broadcast_to(a, (batch, *a.shape[1:])) for a in arrays))
+
+
+@pytest.mark.parametrize("length", [301, 70_001])  # lanes, and lanes of lanes
+def test_lanes_and_batches_round_the_kernel(length, monkeypatch):
+    layer = ctmem.SpectralMemory(1, 1, 6, timescales=(1, 300), key=jr.key(0))
+    us, dt = jr.normal(jr.key(1), (2, length, 1)), jr.exponential(jr.key(2), (length,))
+
+    def results(method):
+        run = jax.grad(lambda us: loss((layer, us, dt, jnp.ones(6)), method=method))
+        return jax.jit(jax.vmap(run))(us)
+
+    expected = results(ctmem.Exact(parallel=False))
+    monkeypatch.setattr(kernel, "_launch", plain_launch)
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())
+    assert_close(results(KERNEL), expected, 1e-4)
 
 
 @on_a_card
