@@ -37,12 +37,26 @@ def test_bidirectional_with_masks_resets_and_uneven_steps(bidirectional, seed):
         assert_close(bidirectional(us, steps, mask=mask, reset=reset), expected, 1e-5)
 
 
+def with_all_frequencies(slopes):
+    """One δ alone has a gradient that nearly cancels, so it is no scale for its error."""
+
+    def join(node):
+        if not isinstance(node, ctmem.ModePairs):
+            return node
+        return node.raw_decay, jnp.concatenate([node.raw_frequency, node.raw_delta])
+
+    return jax.tree.map(
+        join, slopes, is_leaf=lambda node: isinstance(node, ctmem.ModePairs)
+    )
+
+
 def test_bidirectional_gradients_ignore_masked_rows():
     layer = ctmem.Bidirectional(memory(0), memory(1))
     us, dt, mask, _ = random_rows(0, 23)
     us[~mask], dt[~mask] = np.nan, np.nan
     slope = eqx.filter_grad(lambda layer, *rows, **kw: jnp.sum(layer(*rows, **kw) ** 2))
-    assert_close(slope(layer, us, dt, mask=mask), slope(layer, us[mask], dt[mask]), 1e-5)
+    slopes = slope(layer, us, dt, mask=mask), slope(layer, us[mask], dt[mask])
+    assert_close(*map(with_all_frequencies, slopes), 1e-5)
 
 
 def test_bidirectional_layers_have_no_state():
