@@ -60,7 +60,7 @@ def check_a_split_sequence(layer, even):
 
 def check_training():
     us = plants.noise(120, 3)
-    layer = ctmem.SpectralMemory(3, 2, 4, key=KEY)
+    layer = ctmem.SpectralMemory(3, 1, 4, key=KEY)
     options = {"window": 8, "batch_size": 6, "updates": 3, "key": KEY}
     split, history = ctmem.train(layer, plants.run(us), us, **options)
     alone, expected = ctmem.train(
