@@ -57,6 +57,7 @@ markdown_extensions:
   - toc:
       permalink: true
 
+extra_css: [assets/wide.css]
 extra_javascript:
   - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-mml-chtml.min.js
 
