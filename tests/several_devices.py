@@ -87,7 +87,7 @@ def check_a_batch():
 
 def print_a_forecast():
     model = Forecaster(2).fit(plants.leader_and_follower(200, 6), series="id")
-    assert model.fitted.network is not None
+    assert model.fitted.model.network is not None
     print(*model.predict()["mean"][:20])
 
 

@@ -37,8 +37,7 @@ def outputs(devices, *argument_lists):
 @pytest.mark.slow
 def test_four_devices_agree_with_one():
     forecasts = (np.float64(outputs(count, [])[0].split()) for count in (4, 1))
-    # Hundreds of updates amplify the change in the order of a sum.
-    assert_close(*forecasts, 1e-2)
+    assert_close(*forecasts, 1e-4)
 
 
 @pytest.mark.slow
