@@ -234,3 +234,11 @@ def test_a_file_beyond_the_limit_is_refused_unread(folder):
         file.truncate(3 * 2**30)
     with pytest.raises(ValueError, match="limit is 2"):
         read_table("large.csv")
+
+
+def test_midnight_as_24_00_late_in_a_file(tmp_path):
+    times = pd.date_range("2024-03-01 00:10", periods=200, freq="10min")
+    text = "\n".join(f"{time:%Y-%m-%d %H:%M},{k}" for k, time in enumerate(times))
+    path = tmp_path / "late.csv"
+    path.write_text("time,y\n" + text.replace("03-02 00:00", "03-01 24:00"))
+    assert read_table(path)["time"].tolist() == times.tolist()
