@@ -4,6 +4,7 @@ import argparse
 import os
 import statistics
 import time
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -176,15 +177,10 @@ def tanks(options: argparse.Namespace) -> None:
     print("Each model:", *(f"{error:.3f}" for error in sorted(map(_rms, members))))
 
 
-def fit_speed(options: argparse.Namespace) -> None:
-    """`ctmem.dmdc` beside PyDMD, on 100,000 rows of 64 states and 4 inputs."""
+def textbook_fits(ys: np.ndarray, us: np.ndarray) -> dict[str, Callable[[], Any]]:
+    """The eigenvalues of the one fit that PyDMD makes, by each library."""
     import pydmd
 
-    rng = np.random.default_rng(options.seed)
-    A, us = 0.95 * np.linalg.qr(rng.normal(size=(64, 64)))[0], rng.normal(size=(100_000, 4))
-    ys = us @ rng.normal(size=(4, 64))
-    for row in range(1, len(ys)):
-        ys[row] += A @ ys[row - 1]
     snapshots, controls = np.ascontiguousarray(ys.T), np.ascontiguousarray(us[1:].T)
     plain: Any = {
         "ridge": 0,
@@ -192,11 +188,25 @@ def fit_speed(options: argparse.Namespace) -> None:
         "reduce": "before",
         "standardise": False,
     }
-    fits = {
-        "PyDMD": lambda: pydmd.DMDc(svd_rank=-1).fit(snapshots, controls).eigs,
-        "ctmem, the same fit": lambda: (
-            ctmem.dmdc(ys, us, delays=1, rank=64, **plain).eigenvalues
+    return {
+        "ctmem": lambda: (
+            ctmem.dmdc(ys, us, delays=1, rank=ys.shape[1], **plain).eigenvalues
         ),
+        "PyDMD": lambda: pydmd.DMDc(svd_rank=-1).fit(snapshots, controls).eigs,
+    }
+
+
+def fit_speed(options: argparse.Namespace) -> None:
+    """`ctmem.dmdc` beside PyDMD, on 100,000 rows of 64 states and 4 inputs."""
+    rng = np.random.default_rng(options.seed)
+    A, us = 0.95 * np.linalg.qr(rng.normal(size=(64, 64)))[0], rng.normal(size=(100_000, 4))
+    ys = us @ rng.normal(size=(4, 64))
+    for row in range(1, len(ys)):
+        ys[row] += A @ ys[row - 1]
+    same = textbook_fits(ys, us)
+    fits = {
+        "PyDMD": same["PyDMD"],
+        "ctmem, the same fit": same["ctmem"],
         "ctmem, choosing everything": lambda: ctmem.dmdc(ys, us).eigenvalues,
     }
     times: dict[str, list[float]] = {name: [] for name in fits}

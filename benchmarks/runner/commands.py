@@ -61,10 +61,10 @@ def _run(options: argparse.Namespace) -> None:
 
 def run_cell(cell: Cell, folder: pathlib.Path, data: pathlib.Path) -> None:
     """Makes the runs that the cell's record lacks, and stores each as it ends."""
-    record, where = Record.read(folder, cell), environment()
+    record = Record.read(folder, cell)
     if record.pending() is None:
         return
-    trial = cell.prepare(data)
+    trial, where = cell.prepare(data), environment()
     record.sizes, counts = trial.sizes, trial.sizes
     tqdm.write(
         f"{cell.name}: {counts['parameters']:,} parameters, {counts['flops']:,} FLOPs a row"

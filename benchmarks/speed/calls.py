@@ -1,7 +1,6 @@
 """All else that a user calls, on sizes drawn at random."""
 
 import functools
-import importlib
 import pathlib
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from jaxtyping import Array
 import ctmem
 from ctmem.forecast import Forecaster
 
+from ..plants import textbook_fits
 from . import layers, rivals
 from .timing import Contest, Program, compile_all
 
@@ -70,19 +70,7 @@ def dmdc(rng: np.random.Generator) -> _Contests:
     """The textbook fit, which is the one that PyDMD makes."""
     rows, states = _size(rng, 1000, 100_000), _size(rng, 4, 64)
     ys, us = rng.normal(size=(rows, states)), rng.normal(size=(rows, 4))
-    snapshots, controls = np.ascontiguousarray(ys.T), np.ascontiguousarray(us[1:].T)
-    plain: Any = {
-        "ridge": 0,
-        "delay_inputs": False,
-        "reduce": "before",
-        "standardise": False,
-    }
-    rival = importlib.import_module("pydmd").DMDc
-    runs = {
-        "ctmem": lambda: ctmem.dmdc(ys, us, delays=1, rank=states, **plain).eigenvalues,
-        "PyDMD": lambda: rival(svd_rank=-1).fit(snapshots, controls).eigs,
-    }
-    yield _contest("dmdc", f"{rows:,} rows, {states} states", runs)
+    yield _contest("dmdc", f"{rows:,} rows, {states} states", textbook_fits(ys, us))
 
 
 def kalman(rng: np.random.Generator) -> _Contests:

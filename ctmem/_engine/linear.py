@@ -79,19 +79,15 @@ def _scan_rows(
     """Both projections happen inside a chunk, so no array of all states ever exists."""
     flow = projections.flow
     shared = flow.transition(rows.dt, shared=True) if rows.is_even else None
-    # K goes on B, unless there are fewer rows than B has columns.
-    folds = rows.is_even and len(rows) >= rows.us.shape[1]
-    gain = projections.gain(shared) if folds else None
+    gain = projections.gain(shared) if rows.is_even else None
 
     def run(rows: Rows, state: LinearState) -> tuple[Outputs, LinearState]:
         us = rows.blank(rows.us)
         if gain is not None:
             transitions, drives = shared, spread(us, gain)
-        elif rows.is_even:
-            transitions, drives = shared, projections.drives(shared, us, None)
         else:
             transitions = flow.transitions(rows.dt)
-            drives = projections.drives(transitions, us, 0)
+            drives = projections.drives(transitions, us)
         xs, state = solve_recurrence(flow, transitions, rows, state, drives, method)
         if not emit:
             return None, state

@@ -64,14 +64,14 @@ class Projections(eqx.Module):
         )
 
     def drives(
-        self, transitions: Any, us: Float[Array, "time in_size"], axis: int | None
+        self, transitions: Any, us: Float[Array, "time in_size"]
     ) -> Float[Array, "time *layout"]:
-        """KBu + B_impulse u, with a transition for each row along `axis`, or else one."""
+        """KBu + B_impulse u, with a transition for each row."""
 
         def held(sources: Array) -> Array:
             # Or XLA computes this product's cotangent twice, once in transposed order.
             inflow = lax.optimization_barrier(spread(us, sources))
-            return jax.vmap(self.flow.integral, (axis, 0))(transitions, inflow)
+            return jax.vmap(self.flow.integral)(transitions, inflow)
 
         return self._both(held, lambda impulses: spread(us, impulses))
 
