@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PYTEST := -m pytest -q --numprocesses=auto --dist=worksteal
 
-.PHONY: demo test test-all test-oldest lint docs speed gpu package
+.PHONY: demo test test-all lint docs speed gpu package
 
 demo: $(VENV)/installed
 	$(BIN)/ctmem forecast examples/co2.csv --horizon "3 years" --out co2_forecast.csv --plot co2_forecast.png
@@ -15,12 +15,6 @@ test: $(VENV)/with-test
 test-all: $(VENV)/with-test
 	$(BIN)/python $(PYTEST) --maxprocesses=4
 
-# With each dependency at its lower bound.
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\(.*\)",/\1==\2/p' pyproject.toml > .venv-oldest/bounds
-	PIP_CONSTRAINT=.venv-oldest/bounds $(MAKE) test VENV=.venv-oldest
-
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,7 +23,9 @@ lint: $(VENV)/with-dev
 docs: $(VENV)/with-dev
 	$(BIN)/mkdocs build --strict
 
+# discretax is pure Python, but its metadata allows only Python 3.12.
 speed: $(VENV)/with-benchmarks
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python discretax==0.3.0
 	$(BIN)/python -m benchmarks speed
 
 # In the present environment, so that it needs no network.

@@ -3,10 +3,12 @@
 Everything is worked out in float64, whatever JAX is set to, and returned as NumPy arrays.
 """
 
+__lazy_modules__ = ["lineax"]
+
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -31,8 +33,6 @@ from ._numerics.bordered import solve_bordered
 from ._numerics.dtypes import cast, working_dtype
 from ._steps import as_real
 
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 _Response = Float[np.ndarray, "*times out_size in_size"]
 _Step = float | int | None
 
@@ -52,9 +52,9 @@ class _Linear(NamedTuple):
         return mixed + np.multiply.outer(direct, np.asarray(self.D))
 
 
-def _on_host(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def _on_host[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
-    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves((args, kwargs))):  # pyright: ignore[reportAttributeAccessIssue]
             name = function.__name__.lstrip("_")
             raise ValueError(f"Call `ctmem.{name}` outside `jit` and `grad`.")

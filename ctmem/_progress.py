@@ -1,3 +1,5 @@
+__lazy_modules__ = ["tqdm.auto"]
+
 from typing import Any
 
 from tqdm.auto import tqdm

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import hypothesis
@@ -6,6 +7,16 @@ import jaxtyping
 import matplotlib
 import numpy as np
 import pytest
+from jaxtyping import _import_hook
+
+# The hook of jaxtyping 0.3.11 predates two of importlib's signatures.
+_instrument = _import_hook._JaxtypingLoader.source_to_code
+_import_hook._JaxtypingLoader.source_to_code = lambda self, data, path, *_, **options: (
+    _instrument(self, data, path, **options)
+)
+_import_hook.cache_from_source = lambda path, _, **options: (
+    importlib.util.cache_from_source(path, **options)
+)
 
 matplotlib.use("agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -35,8 +46,6 @@ def pytest_configure(config):
     flags = ["--xla_gpu_autotune_level=0"]
     if "cuda" not in os.environ.get("JAX_PLATFORMS", ""):
         flags.append("--xla_backend_optimization_level=0")
-    if jax.__version_info__ < (0, 11):
-        flags.append("--xla_cpu_use_fusion_emitters=false")
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])
     config.option.markexpr = "not slow"
 

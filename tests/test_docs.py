@@ -96,9 +96,9 @@ def test_the_battery_example_improves_on_its_linear_fit():
     assert trained < min(linear / 3, 5)
 
 
-def test_importing_loads_no_table_or_plot_library():
+def test_importing_loads_only_what_a_layer_needs():
     modules = python("-c", "import ctmem, sys; print(*sys.modules)").split()
-    assert not {"pandas", "matplotlib"} & set(modules)
+    assert not {"pandas", "matplotlib", "diffrax", "optax", "scipy.linalg"} & set(modules)
 
 
 def test_imports_run_down_the_list():

@@ -13,7 +13,6 @@ from ctmem._engine import kernel
 from . import reference
 from .helpers import assert_close, in_float64, random_rows
 
-new_jax = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="needs jax 0.11")
 on_a_card = pytest.mark.skipif(
     not ctmem.Exact().uses_kernel, reason="needs an H100 or H200"
 )
@@ -37,14 +36,12 @@ def make(states, length, even=False):
     ), mask
 
 
-@new_jax
 @pytest.mark.parametrize(("states", "length"), [(20, 37), (256, 150)])
 def test_it_lowers_for_cuda(states, length):
     traced = jax.jit(jax.grad(loss)).trace(make(states, length)[0])
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@new_jax
 def test_a_call_on_the_cpu_still_works():
     (layer, us, dt, _), mask = make(8, 20)
     layer, us, dt = jax.device_put((layer, us, dt), jax.devices("cpu")[0])

@@ -31,7 +31,7 @@ def has_kernel() -> bool:
     device, mesh = jax.local_devices()[0], jax.sharding.get_abstract_mesh()
     is_whole = mesh.are_all_axes_manual if mesh.axis_names else jax.device_count() == 1
     is_hopper = getattr(device, "compute_capability", None) == "9.0"
-    return is_hopper and is_whole and jax.__version_info__ >= (0, 11)
+    return is_hopper and is_whole
 
 
 def sweep_pairs(

@@ -42,8 +42,8 @@ class Exact(eqx.Module):
             the whole sequence if `parallel`, and else about a twelfth of it, up to
             2,048 rows.
         - `kernel`: whether, if `parallel`, mode pairs in float32 with no resets are swept
-            by a Mosaic GPU kernel and not as a tree. By default they are on an H100 or H200
-            with jax 0.11 or later, if it is the only device or the call is in `shard_map`.
+            by a Mosaic GPU kernel and not as a tree. By default they are on an H100 or
+            H200, if it is the only device or the call is in `shard_map`.
         - `axis_name`: inside `jax.shard_map`, the mesh axis over which the rows are split.
             `state` is then the one before the first shard, and that after the last is
             returned. It is for linear layers, and blocks and stacks of them.

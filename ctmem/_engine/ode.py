@@ -3,9 +3,12 @@
 One solve over many rows would step across the input's jumps, and report success.
 """
 
+__lazy_modules__ = ["diffrax"]
+
 from collections.abc import Callable
 from typing import Any, Literal
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -75,8 +78,6 @@ class ODE(eqx.Module):
         - `steps`: this many equal solver steps in each row, with no control of the error.
         - `max_steps`: the most adaptive steps in one row.
         """
-        import diffrax  # here, since it adds a fifth to the time of `import ctmem`
-
         check_option("interpolation", interpolation, tuple(DEGREES))
         self.solver = diffrax.Tsit5() if solver is None else solver
         self.adjoint = diffrax.RecursiveCheckpointAdjoint() if adjoint is None else adjoint
@@ -116,8 +117,6 @@ class Interval(eqx.Module):
 
     def solve(self, field: Callable[[_State, _Input], _State], start: _State) -> _State:
         """Integrates x' = field(x, u) over the step."""
-        import diffrax
-
         method, share = self.method, jnp.zeros_like(self.dt)
         # The steps are chosen by the state's error, but gradients take the same ones. So
         # that they are right even at rest, a twin that never rests is solved as well.

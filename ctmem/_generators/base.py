@@ -1,6 +1,9 @@
+__lazy_modules__ = ["diffrax", "lineax"]
+
 import abc
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -60,8 +63,6 @@ class AbstractGenerator(eqx.Module):
 
         The solve's `args` are $b$: None, a vector, a Diffrax path, or a function of `t`.
         """
-        import diffrax
-
         return diffrax.ODETerm(_VectorField(self.operator()))
 
     def input_gain(self) -> Float[Array, " states"]:
@@ -74,7 +75,7 @@ class AbstractGenerator(eqx.Module):
 
 
 class _VectorField(eqx.Module):
-    operator: lx.AbstractLinearOperator
+    operator: Any  # naming its type would import lineax
 
     def __call__(
         self, t: Any, x: Float[Array, " states"], drive: Any

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Float
 
 Matrix = Float[np.ndarray, "_ _"]

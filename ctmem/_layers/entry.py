@@ -1,8 +1,11 @@
 """The one way into every layer: checks a user's arguments, and makes rows of them."""
 
+__lazy_modules__ = ["diffrax"]
+
 import typing
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -89,8 +92,6 @@ def _run(
 
 def _stand_in(path: Any, dt: Array | np.ndarray, method: Method) -> np.ndarray:
     """An array with the shape and the dtype of a path's samples."""
-    import diffrax
-
     if not isinstance(path, diffrax.AbstractPath):
         raise ValueError(
             f"`us` must be an array or a Diffrax path, got {type(path).__name__}."

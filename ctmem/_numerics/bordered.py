@@ -1,3 +1,5 @@
+__lazy_modules__ = ["lineax"]
+
 import jax.numpy as jnp
 import lineax as lx
 from jaxtyping import Array, Float

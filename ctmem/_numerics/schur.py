@@ -8,7 +8,7 @@ import itertools
 import warnings
 
 import numpy as np
-import scipy.linalg
+import scipy
 from jaxtyping import Float
 
 _Matrix = Float[np.ndarray, "n n"]

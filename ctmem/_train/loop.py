@@ -1,5 +1,7 @@
 """The one training loop."""
 
+__lazy_modules__ = ["optax"]
+
 import dataclasses
 import functools
 import math
@@ -193,7 +195,7 @@ class _Step(eqx.Module):
     loss: Loss
     rest: PyTree
     stability_weight: float
-    given: optax.GradientTransformation | None
+    given: Any  # an optimiser or None; naming its type would import optax
     peak: Float[Array, ""]
     updates: int
 

@@ -4,6 +4,8 @@ After each row it gives, for each target, how to go from the last value and the 
 far to a forecast. Time is in typical steps.
 """
 
+__lazy_modules__ = ["optax"]
+
 import functools
 import math
 from typing import Any, NamedTuple

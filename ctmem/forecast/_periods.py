@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import scipy.fft
-import scipy.special
+import scipy
 from jaxtyping import Float
 
 _Values = Float[np.ndarray, " _"]

@@ -5,7 +5,7 @@ of that size did at each lead.
 from typing import NamedTuple
 
 import numpy as np
-import scipy.special
+import scipy
 from jaxtyping import Float, Int
 
 from ._features import KNOTS, Column, Features, Matrix
