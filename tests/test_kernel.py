@@ -1,4 +1,4 @@
-"""The GPU kernel: lowered anywhere, and run where there is a card for it."""
+"""The GPU kernel. Without a card it is lowered, and its threads' work is run in turn."""
 
 import equinox as eqx
 import jax
@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ctmem
-from ctmem._engine import kernel
 
 from . import reference
 from .helpers import assert_close, in_float64, random_rows
@@ -19,93 +18,95 @@ on_a_card = pytest.mark.skipif(
 KERNEL = ctmem.Exact(parallel=True, kernel=True)
 
 
-def loss(inputs, mask=None, method=KERNEL):
+def loss(inputs, flags=(None, None), method=KERNEL):
     layer, us, dt, x = inputs
-    ys, state = layer.scan(us, dt, ctmem.LinearState(x), mask, method=method, check=False)
+    state = ctmem.LinearState(x)
+    ys, state = layer.scan(us, dt, state, *flags, method=method, check=False)
     return jnp.sum(jnp.sin(ys)) + jnp.sum(state.x**2)
 
 
-def make(states, length, even=False):
-    layer = ctmem.SpectralMemory(64, 64, states, timescales=(1, 100), key=jr.key(0))
-    us, dt, mask, _ = random_rows(0, length, 64)
-    return (
-        layer,
-        us,
-        jnp.asarray(0.75 if even else dt),
-        jr.normal(jr.key(1), states),
-    ), mask
+def make(states, length, even=False, width=64, **options):
+    layer = ctmem.SpectralMemory(
+        width, width, states, timescales=(1, 100), **options, key=jr.key(0)
+    )
+    us, dt, mask, reset = random_rows(0, length, width)
+    reset[length // 4 : length // 2] = False  # so that some lanes have none
+    inputs = layer, us, jnp.asarray(0.75 if even else dt), jr.normal(jr.key(1), states)
+    return inputs, mask, reset
 
 
-@pytest.mark.parametrize(("states", "length"), [(20, 37), (256, 150)])
-def test_it_lowers_for_cuda(states, length):
-    traced = jax.jit(jax.grad(loss)).trace(make(states, length)[0])
+def in_turn_in_float64(function, inputs, *rest):
+    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
+        method = ctmem.Exact(parallel=False)
+        return jax.device_get(eqx.filter_jit(function)(in_float64(inputs), *rest, method))
+
+
+@pytest.mark.parametrize(("states", "length", "even"), [(20, 37, True), (256, 150, False)])
+def test_it_lowers_for_cuda(states, length, even):
+    inputs, *flags = make(states, length, even)
+    traced = jax.jit(jax.grad(loss)).trace(inputs, [None, None] if even else flags)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_a_call_on_the_cpu_still_works():
-    (layer, us, dt, _), mask = make(8, 20)
+    (layer, us, dt, _), mask, _ = make(8, 20)
     layer, us, dt = jax.device_put((layer, us, dt), jax.devices("cpu")[0])
     ys = layer(us, dt, mask=mask, method=KERNEL)
     assert_close(ys, reference.run(layer, us, dt, mask), 1e-5)
 
 
-def plain_launch(lane, reverse, emit, *arrays):
-    """What the kernel's threads do, as a loop over the rows."""
-
-    def member(even, odd, coupling, drives, starts):
-        rows = jnp.arange(len(drives))
-
-        def advance(x, position):
-            row = len(drives) - 1 - position if reverse else position
-            link = jnp.minimum(row + reverse, len(even) - 1)
-            x = jnp.where(position % lane == 0, starts[position // lane].sum(axis=0), x)
-            x += even[link][None] * x + odd[link][None] * coupling * x[::-1] + drives[row]
-            return x, x
-
-        xs = jax.lax.scan(advance, drives[0], rows)[1]
-        ends = xs[jnp.minimum(lane * jnp.arange(1, len(starts) + 1), len(xs)) - 1]
-        return [jnp.stack([ends, 0 * ends], axis=1), xs[::-1] if reverse else xs][
-            : 1 + emit
-        ]
-
-    batch = max(map(len, arrays))
-    return jax.vmap(member)(*(jnp.broadcast_to(a, (batch, *a.shape[1:])) for a in arrays))
-
-
-@pytest.mark.parametrize("length", [301, 70_001])  # lanes, and lanes of lanes
-def test_lanes_and_batches_round_the_kernel(length, monkeypatch):
-    layer = ctmem.SpectralMemory(1, 1, 6, timescales=(1, 300), key=jr.key(0))
-    us, dt = jr.normal(jr.key(1), (2, length, 1)), jr.exponential(jr.key(2), (length,))
-
-    def results(method):
-        run = jax.grad(lambda us: loss((layer, us, dt, jnp.ones(6)), method=method))
-        return jax.jit(jax.vmap(run))(us)
-
-    expected = results(ctmem.Exact(parallel=False))
-    monkeypatch.setattr(kernel, "_launch", plain_launch)
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cuda, default: cuda())
-    assert_close(results(KERNEL), expected, 1e-4)
-
-
-@on_a_card
 @pytest.mark.parametrize(
-    ("states", "length", "even", "masked"),
+    ("states", "length", "even", "options"),
     [
-        (20, 5, False, False),
-        (128, 131, True, False),
-        (192, 1000, True, True),
-        (512, 1001, False, True),
-        (64, 100_003, False, False),
+        (20, 5, False, ""),
+        (128, 131, True, ""),
+        (12, 301, False, "mask reset impulse"),
+        (12, 301, True, "reset"),
+        pytest.param(192, 1000, True, "mask", marks=on_a_card),
+        pytest.param(512, 1001, False, "mask", marks=on_a_card),
+        pytest.param(64, 100_003, False, "", marks=on_a_card),
     ],
 )
-def test_values_and_gradients_against_float64(states, length, even, masked):
-    inputs, mask = make(states, length, even)
-    mask, run = mask if masked else None, eqx.filter_jit(jax.value_and_grad(loss))
-    with jax.enable_x64(True), jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.device_get(
-            run(in_float64(inputs), mask, ctmem.Exact(parallel=False))
-        )
-    assert_close(run(inputs, mask)[1], expected[1], 1e-4)
+def test_values_and_gradients_against_float64(states, length, even, options):
+    boundary = "impulse" if "impulse" in options else "held"
+    inputs, mask, reset = make(states, length, even, boundary=boundary)
+    flags = mask if "mask" in options else None, reset if "reset" in options else None
+    run = jax.value_and_grad(loss)
+    expected = in_turn_in_float64(run, inputs, flags)
+    assert_close(eqx.filter_jit(run)(inputs, flags), expected, 1e-4)
+
+
+def test_a_batch_in_lanes_of_lanes():
+    (layer, _, dt, x), _, _ = make(6, 70_001, width=1)
+
+    def slopes(inputs, method):
+        layer, us, dt, x = inputs
+        return jax.vmap(jax.grad(lambda us: loss((layer, us, dt, x), method=method)))(us)
+
+    inputs = layer, jr.normal(jr.key(1), (2, len(dt), 1)), dt, x
+    expected = in_turn_in_float64(slopes, inputs)
+    assert_close(eqx.filter_jit(slopes)(inputs, KERNEL), expected, 1e-4)
+
+
+def test_forward_mode_and_second_order():
+    inputs, *flags = make(6, 20, width=2)
+
+    def derivatives(inputs, flags, method):
+        run = jax.value_and_grad(lambda inputs: loss(inputs, flags, method))
+        return jax.jvp(run, (inputs,), (jax.tree.map(lambda a: jnp.cos(3 * a), inputs),))[1]
+
+    expected = in_turn_in_float64(derivatives, inputs, flags)
+    assert_close(eqx.filter_jit(derivatives)(inputs, flags, KERNEL), expected, 1e-4)
+
+
+def test_nan_reaches_no_earlier_row_and_none_after_a_reset():
+    (layer, us, dt, _), _, _ = make(6, 301, width=2)
+    reset, spoilt = np.arange(301) == 200, (np.arange(301) >= 70) & (np.arange(301) < 200)
+    expected = reference.run(layer, us, dt, reset=reset)
+    us[70], dt = np.nan, dt.at[199].set(jnp.nan)
+    ys = np.asarray(layer(us, dt, reset=reset, method=KERNEL, check=False))
+    assert np.isnan(ys[spoilt]).all()
+    assert_close(ys[~spoilt], expected[~spoilt], 5e-5)
 
 
 @on_a_card

@@ -23,8 +23,8 @@ from .chunks import Outputs, scan_chunks
 from .interpolation import without_pasts
 from .method import Exact, dividing
 from .ode import ODE, Interval, Method, scan_ode
-from .recurrence import shift_down, solve_recurrence
-from .rows import Rows, quarantine
+from .recurrence import solve_recurrence
+from .rows import Rows, quarantine, shift_down
 from .state import LinearState
 
 Channels = Float[Array, "time channels"]
@@ -143,17 +143,10 @@ def _run_groups(
     drives = matmul(jnp.where(spoilt[:, -1:], jnp.nan, to_modes), values)
 
     flow, spans = DecayFlow(rates[:, None]), jnp.nan_to_num(elapsed).sum(axis=1)
-    transitions = flow.transitions(spans[distinct])
+    shared = flow.transition(spans[0], shared=True) if rows.is_regular else None
     reset = None if rows.reset is None else segment[:, -1] > 0
     groups = Rows(spans[:, None], spans[0] if rows.is_regular else spans, None, reset)
-    es, modes = solve_recurrence(
-        flow,
-        transitions[0] if rows.is_regular else transitions,
-        groups,
-        state.modes,
-        drives,
-        method,
-    )
+    es, modes = solve_recurrence(flow, shared, groups, state.modes, drives, method)
     carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
     if rows.reset is not None:
         carried = jnp.where(segment[:, :, None] > 0, 0, carried)

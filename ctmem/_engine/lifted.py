@@ -17,8 +17,8 @@ from jaxtyping import Array, Float
 from .._generators.flow import AbstractFlow
 from .chunks import Outputs, scan_chunks
 from .method import Exact
-from .recurrence import shift_down, solve_recurrence
-from .rows import Rows, quarantine
+from .recurrence import solve_recurrence
+from .rows import Rows, quarantine, shift_down
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 

@@ -83,12 +83,10 @@ def _scan_rows(
 
     def run(rows: Rows, state: LinearState) -> tuple[Outputs, LinearState]:
         us = rows.blank(rows.us)
-        if gain is not None:
-            transitions, drives = shared, spread(us, gain)
-        else:
-            transitions = flow.transitions(rows.dt)
-            drives = projections.drives(transitions, us)
-        xs, state = solve_recurrence(flow, transitions, rows, state, drives, method)
+        sources, drives = (
+            projections.inflows(us) if gain is None else (None, spread(us, gain))
+        )
+        xs, state = solve_recurrence(flow, shared, rows, state, drives, method, sources)
         if not emit:
             return None, state
         return rows.blank(collect(xs, projections.readout) + projections.direct(us)), state

@@ -14,62 +14,66 @@ from jax import lax
 from jaxtyping import Array
 
 from .._generators.flow import AbstractFlow, Vector
+from .._generators.pairs import PairFlow
 from .._numerics.rounding import two_sum
 from .method import Exact
-from .rows import Rows
+from .pair_recurrence import solve_pairs
+from .rows import Rows, States, shift_down
 from .state import LinearState
-from .sweeps import Recurrence, States, make_recurrence
+from .sweeps import Recurrence, make_recurrence
 
 
 def solve_recurrence(
     flow: AbstractFlow,
-    transitions: Any,
+    shared: Any,
     rows: Rows,
     start: LinearState,
-    drives: States,
+    drives: States | None,
     method: Exact,
+    sources: States | None = None,
 ) -> tuple[States, LinearState]:
     """The state after every row, and the last one with its rounding error.
 
-    `transitions` is one shared transition for even steps, and else one for each row.
+    `shared` is the transition of even steps, and else None. A row's b is its drive plus,
+    on uneven steps, the integral of its source.
     """
-    recurrence = make_recurrence(flow, transitions, rows, method)
-    xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
+    start = LinearState(*two_sum(start.x, start.error))
+    suits_kernel = isinstance(flow, PairFlow) and rows.dt.dtype == jnp.float32
+    if suits_kernel and method.is_parallel and method.uses_kernel:
+        xs, error = solve_pairs(flow, rows, start, drives, sources)
+    else:
+        recurrence, drives = make_recurrence(flow, shared, rows, drives, sources, method)
+        xs, error = _solve(recurrence, start, drives)
     return xs, LinearState(xs[-1], error)
-
-
-def shift_down(xs: States, first: Vector) -> States:
-    """The state before every row, from the state after it."""
-    return jnp.concatenate([first[None], xs[:-1]])
 
 
 @eqx.filter_custom_jvp
 def _solve(
-    recurrence: Recurrence, start: LinearState, drives: States
+    recurrence: Recurrence, start: LinearState, drives: States | None
 ) -> tuple[States, Vector]:
     return recurrence.sweep(start, drives)
 
 
 @_solve.def_jvp
 def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    recurrence, start, drives = primals
+    recurrence, start, _ = primals
     xs, error = _solve(*primals)
-    zero = LinearState(jnp.zeros_like(start.x))
+    zero, linear = LinearState(jnp.zeros_like(start.x)), recurrence.without_sources()
 
     def carry_all(recurrence: Recurrence, xs: States, first: Vector) -> States:
         return jax.vmap(recurrence.carry)(recurrence.links, shift_down(xs, first))
 
-    def right_side(varied: Recurrence, varied_start: LinearState, drives: States) -> Array:
-        link = jax.tree.map(lambda array: array[0], recurrence.links)
-        entering = recurrence.carry(link, varied_start.x)
+    def right_side(varied: Recurrence, varied_start: LinearState, drives: Any) -> Array:
+        link = jax.tree.map(lambda array: array[0], linear.links)
+        entering = linear.carry(link, varied_start.x)
         entering = jnp.pad(entering[None], [(0, len(xs) - 1)] + [(0, 0)] * entering.ndim)
-        return carry_all(varied, xs, start.x) + entering + drives
+        return carry_all(varied, xs, start.x) + entering + (0 if drives is None else drives)
 
     _, forcing = eqx.filter_jvp(right_side, primals, tangents)
     d_xs = lax.custom_linear_solve(
-        lambda d_xs: d_xs - carry_all(recurrence, d_xs, zero.x),
-        jnp.zeros_like(drives) if forcing is None else forcing,
-        solve=lambda _, b: recurrence.sweep(zero, b)[0],
-        transpose_solve=lambda _, b: recurrence.sweep(zero, b, reverse=True)[0],
+        lambda d_xs: d_xs - carry_all(linear, d_xs, zero.x),
+        jnp.zeros_like(xs) if forcing is None else forcing,
+        solve=lambda _, b: linear.sweep(zero, b)[0],
+        transpose_solve=lambda _, b: linear.sweep(zero, b, reverse=True)[0],
     )
     return (xs, error), (d_xs, jnp.zeros_like(error))

@@ -6,6 +6,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+States = Float[Array, "time *layout"]
+
 
 class Signal(eqx.Module):
     """An input that is known at all times, and each row's stretch of them."""
@@ -74,6 +76,11 @@ class Rows(eqx.Module):
             return following
         segment = jnp.cumsum(self.reset)
         return jnp.where(segment[following] == segment, following, own)
+
+
+def shift_down(xs: States, first: Float[Array, "*layout"]) -> States:
+    """The state before every row, from the state after it."""
+    return jnp.concatenate([first[None], xs[:-1]])
 
 
 def quarantine(

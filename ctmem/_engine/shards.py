@@ -10,8 +10,8 @@ from jaxtyping import Array
 
 from .._generators.base import AbstractGenerator
 from .method import Exact
-from .recurrence import shift_down, solve_recurrence
-from .rows import Rows
+from .recurrence import solve_recurrence
+from .rows import Rows, shift_down
 from .state import LinearState
 
 
@@ -36,15 +36,8 @@ def join_shards(
     if reset is not None:
         elapsed = jnp.where(reset, 0, elapsed)
     flow = generator.flow(jnp.nan_to_num(lax.stop_gradient(elapsed)).max())
-    transitions = flow.transitions(elapsed)
     shards, packed = Rows(drives, elapsed, None, reset), jax.tree.map(flow.pack, start)
-    xs, end = solve_recurrence(
-        flow,
-        transitions,
-        shards,
-        packed,
-        jax.vmap(flow.pack)(drives),
-        Exact(parallel=False),
-    )
+    drives = jax.vmap(flow.pack)(drives)
+    xs, end = solve_recurrence(flow, None, shards, packed, drives, Exact(parallel=False))
     before = LinearState(flow.unpack(shift_down(xs, packed.x + packed.error)[own]))
     return before, jax.tree.map(flow.unpack, end)

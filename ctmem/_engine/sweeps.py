@@ -1,5 +1,7 @@
 """The orders in which the rows of a recurrence can be taken. None is differentiated."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +14,13 @@ from jaxtyping import Array, Float
 from .._generators.dense_flow import DenseFlow
 from .._generators.flow import AbstractFlow, Vector
 from .._generators.pairs import PairFlow
+from .._numerics.dtypes import varying_like
 from .._numerics.rounding import two_sum
-from .kernel import sweep_pairs
+from .batches import count_members, over_members, read, write
 from .method import Exact, dividing
-from .rows import Rows
+from .rows import Rows, States
 from .state import LinearState
 
-States = Float[Array, "time *layout"]
 LONGEST_LANE = 24
 
 
@@ -28,6 +30,7 @@ class _Links(eqx.Module):
     transition: Any  # None where all rows share one
     mask: Array | None
     reset: Array | None
+    source: Array | None = None  # s in x + (A - I)(x + s)
 
 
 class Recurrence(eqx.Module):
@@ -36,34 +39,45 @@ class Recurrence(eqx.Module):
     links: _Links
     elapsed: Float[Array, " time"]
     across_lane: Any  # the transition of a whole lane, if all lanes share one
-    schedule: Callable = eqx.field(static=True)
+    schedule: Callable | None = eqx.field(static=True)  # None is `_by_member`
     lane: int = eqx.field(static=True)
 
     def advance(
-        self, link: _Links, state: LinearState, drive: Vector, transposed: bool = False
+        self,
+        link: _Links,
+        state: LinearState,
+        drive: Vector | None,
+        transposed: bool = False,
     ) -> LinearState:
         """One row, as a compensated sum."""
         if (reset := link.reset) is not None:
             # Selected, not multiplied, so that a reset also clears NaN.
             state = jax.tree.map(lambda array: jnp.where(reset, 0, array), state)
         change = self.flow.change_transposed if transposed else self.flow.change
-        delta = change(self.shared if link.transition is None else link.transition, state.x)
+        moved = state.x if link.source is None else state.x + link.source
+        delta = change(self.shared if link.transition is None else link.transition, moved)
         if link.mask is not None:
             delta = jnp.where(link.mask, delta, 0)
-        return LinearState(*two_sum(state.x, delta + (drive + state.error)))
+        rest = state.error if drive is None else drive + state.error
+        return LinearState(*two_sum(state.x, delta + rest))
 
     def carry(self, link: _Links, x: Vector) -> Vector:
-        """A x."""
-        return self.advance(link, LinearState(x), jnp.zeros_like(x)).x
+        """The row with no drive."""
+        return self.advance(link, LinearState(x), None).x
+
+    def without_sources(self) -> "Recurrence":
+        return dataclasses.replace(self, links=dataclasses.replace(self.links, source=None))
 
     def sweep(
-        self, start: LinearState, drives: States, reverse: bool = False
+        self, start: LinearState, drives: States | None, reverse: bool = False
     ) -> tuple[States, Vector]:
         """Every state, and the last one's rounding error.
 
         In reverse it is the transposed recurrence, and must start from zero. A row is
         then reached by the next row's link; the last has none, and may take any.
         """
+        if self.schedule is None:
+            return _by_member(self, start, drives, reverse)
         links, elapsed = self.links, self.elapsed
         if reverse:
             links, elapsed = jax.tree.map(
@@ -80,26 +94,70 @@ class Recurrence(eqx.Module):
 
 
 def make_recurrence(
-    flow: AbstractFlow, transitions: Any, rows: Rows, method: Exact
-) -> Recurrence:
-    """With the schedule that suits the flow and the platform."""
-    if rows.is_even:
-        shared, links = transitions, _Links(None, rows.mask, rows.reset)
-    else:  # A masked row has dt = 0, which already keeps the state.
-        shared, links = None, _Links(transitions, None, rows.reset)
+    flow: AbstractFlow,
+    shared: Any,
+    rows: Rows,
+    drives: States | None,
+    sources: States | None,
+    method: Exact,
+) -> tuple[Recurrence, States | None]:
+    """With the schedule that suits the flow and the platform, and the drives for it."""
     lane, across = dividing(len(rows), LONGEST_LANE * 2 // 3), None
     if method.is_parallel:
-        suits = isinstance(flow, PairFlow) and rows.dt.dtype == jnp.float32
-        schedule = (
-            _by_kernel if suits and rows.reset is None and method.uses_kernel else _as_tree
-        )
+        schedule = _as_tree
+    elif isinstance(flow, PairFlow):
+        schedule = None
     elif not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
         schedule = _in_turn
     else:
         schedule = _in_lanes
         if rows.is_even and rows.mask is None:
-            across = flow.repeated(transitions, rows.dt, lane)
-    return Recurrence(flow, shared, links, rows.elapsed(), across, schedule, lane)
+            across = flow.repeated(shared, rows.dt, lane)
+    transitions = None if rows.is_even else flow.transitions(rows.dt)
+    if sources is not None and schedule is not None:
+        held, sources = jax.vmap(flow.integral)(transitions, sources), None
+        drives = held if drives is None else held + drives
+    # A masked uneven row has dt = 0, which already keeps the state.
+    links = _Links(transitions, rows.mask if rows.is_even else None, rows.reset, sources)
+    return Recurrence(flow, shared, links, rows.elapsed(), across, schedule, lane), drives
+
+
+def _by_member(
+    recurrence: Recurrence, start: LinearState, drives: States | None, reverse: bool
+) -> tuple[States, Vector]:
+    """Row after row, and one member of a batch after another.
+
+    It suits rows of a few elementwise operations, for which XLA makes the loop one kernel.
+    Members side by side would need every array transposed on the way in and out.
+    """
+    constants = dataclasses.replace(recurrence, links=_Links(None, None, None))
+    return over_members(
+        functools.partial(_each_member, reverse),
+        (constants, recurrence.links, start, drives),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _each_member(reverse: bool, arrays: Any) -> tuple[Array, Array]:
+    constants, links, starts, drives = arrays
+    length, count = constants.elapsed.shape[1], count_members(arrays)
+
+    def run(member: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        recurrence, start = jax.tree.map(lambda a: read(a, member), (constants, starts))
+
+        def take(position: Array, carry: tuple[LinearState, Array]) -> Any:
+            row = length - 1 - position if reverse else position
+            link = jax.tree.map(lambda a: read(a, member, row + reverse), links)
+            drive = jax.tree.map(lambda a: read(a, member, row), drives)
+            state = recurrence.advance(link, carry[0], drive, reverse)
+            return state, write(carry[1], state.x, member, row)
+
+        end, xs = lax.fori_loop(0, length, take, (varying_like(start, arrays), results[0]))
+        return xs, write(results[1], end.error, member)
+
+    like, dtype = starts.x.shape[1:], starts.x.dtype
+    empty = jnp.zeros((count, length, *like), dtype), jnp.zeros((count, *like), dtype)
+    return lax.fori_loop(0, count, run, varying_like(empty, arrays))
 
 
 def _in_turn(
@@ -206,34 +264,3 @@ def _as_tree(
     spans = lax.associative_scan(jax.vmap(join), (extents, links.reset, drives), reverse)
     states = LinearState(spans[2]) if reverse else jax.vmap(cross, (None, 0))(start, spans)
     return states, jax.tree.map(lambda array: array[0 if reverse else -1], states)
-
-
-def _by_kernel(
-    recurrence: Recurrence,
-    start: LinearState,
-    links: _Links,
-    elapsed: Array,
-    drives: Array,
-    reverse: bool,
-) -> tuple[LinearState, LinearState]:
-    """Mode pairs with no resets. The user may still place this one call on the CPU."""
-
-    def on_gpu() -> tuple[Array, LinearState]:
-        flow, (transitions, mask) = (
-            recurrence.flow,
-            (recurrence.links.transition, recurrence.links.mask),
-        )
-        assert isinstance(flow, PairFlow)
-        if transitions is None:
-            transitions = tuple(
-                part[None] if mask is None else jnp.where(mask[:, None], part[None], 0)
-                for part in recurrence.shared
-            )
-        return sweep_pairs(flow, transitions, elapsed, start, drives, reverse)
-
-    def elsewhere() -> tuple[Array, LinearState]:
-        states, last = _in_turn(recurrence, start, links, elapsed, drives, reverse)
-        return states.x, last
-
-    xs, last = lax.platform_dependent(cuda=on_gpu, default=elsewhere)
-    return LinearState(xs), last

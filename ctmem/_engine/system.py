@@ -1,4 +1,3 @@
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -9,6 +8,7 @@ from jaxtyping import Array, Float
 
 from .._generators.base import AbstractGenerator
 from .._generators.flow import AbstractFlow
+from .rows import States
 
 
 class StateSpace(eqx.Module):
@@ -58,33 +58,25 @@ class Projections(eqx.Module):
 
     def gain(self, transition: Any) -> Float[Array, "in_size *layout"]:
         """(KB + B_impulse)ᵀ: on even steps, all pathways are one projection."""
-        return self._both(
-            lambda sources: jax.vmap(self.flow.integral, (None, 0))(transition, sources),
-            lambda impulses: impulses,
+        if self.sources is None:
+            assert self.impulses is not None
+            return self.impulses
+        held = jax.vmap(self.flow.integral, (None, 0))(transition, self.sources)
+        return held if self.impulses is None else held + self.impulses
+
+    def inflows(
+        self, us: Float[Array, "time in_size"]
+    ) -> tuple[States | None, States | None]:
+        """Each row's source and impulse."""
+        sources, impulses = jax.tree.map(
+            lambda weight: spread(us, weight), (self.sources, self.impulses)
         )
-
-    def drives(
-        self, transitions: Any, us: Float[Array, "time in_size"]
-    ) -> Float[Array, "time *layout"]:
-        """KBu + B_impulse u, with a transition for each row."""
-
-        def held(sources: Array) -> Array:
-            # Or XLA computes this product's cotangent twice, once in transposed order.
-            inflow = lax.optimization_barrier(spread(us, sources))
-            return jax.vmap(self.flow.integral)(transitions, inflow)
-
-        return self._both(held, lambda impulses: spread(us, impulses))
+        # Or XLA computes this product's cotangent twice, once in transposed order.
+        return lax.optimization_barrier(sources), impulses
 
     def direct(self, us: Float[Array, "time in_size"]) -> Float[Array, "time out_size"]:
         """Du."""
         return feed_through(self.feedthrough, us, len(self.readout))
-
-    def _both(self, held: Callable, impulse: Callable) -> Array:
-        if self.impulses is None:
-            return held(self.sources)
-        if self.sources is None:
-            return impulse(self.impulses)
-        return held(self.sources) + impulse(self.impulses)
 
 
 def feed_through(

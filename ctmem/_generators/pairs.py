@@ -163,7 +163,10 @@ class ModePairs(AbstractGenerator):
         return jnp.repeat(jnp.sqrt(2 * self._rates()[0]), 2)
 
     def flow(self, longest: Scalar) -> AbstractFlow:
-        return PairFlow(*self._blocks(), self.time_unit)
+        decay, frequency, coupling = self._blocks()
+        # Far below round-off, but enough to divide by.
+        frequency = jnp.maximum(frequency, 1e-10 * lax.stop_gradient(decay))
+        return PairFlow(decay, frequency, coupling, self.time_unit)
 
     def _rates(self) -> tuple[_Pairs, _Pairs]:
         decay = jax.nn.softplus(self.raw_decay) + self.floor
@@ -228,10 +231,7 @@ class PairFlow(AbstractFlow):
         return x.T.ravel()
 
     def transition(self, dt: Scalar, *, shared: bool) -> _Transition:
-        # Far below round-off, but enough to divide by.
-        least = 1e-10 * lax.stop_gradient(self.decay)
-        frequency = jnp.maximum(self.frequency, least)
-        return damped_oscillation(self.decay, frequency, in_unit(dt, self.time_unit))
+        return damped_oscillation(self.decay, self.frequency, in_unit(dt, self.time_unit))
 
     def change(self, transition: _Transition, x: Vector) -> Vector:
         even, odd = map(_for_both, transition)

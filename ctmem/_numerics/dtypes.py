@@ -36,6 +36,8 @@ def varying_like(tree: PyTree, data: PyTree) -> PyTree:
 
     Inside `shard_map`, the carry of a loop must start with the type that it ends with.
     """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
     never = False
     for leaf in filter(jnp.size, jax.tree.leaves(data)):
         never = never & (lax.stop_gradient(leaf)[(0,) * leaf.ndim] != 0)

@@ -1,5 +1,6 @@
 """The exponential of a damped oscillator, accurate from no time to any."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -9,40 +10,37 @@ from jax import lax
 from jaxtyping import Array, Float
 
 _Modes = Float[Array, " modes"]
+_Step = Float[Array, ""] | _Modes
 
 # Taylor coefficients in x², of sin(x) / x, cos(x) and (1 / x - cot(x)) / x.
 _SINC = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
 _COS = [(-1) ** k / math.factorial(2 * k) for k in range(8)]
 _COT = [1 / 3, 1 / 45, 2 / 945, 1 / 4725, 2 / 93555]
+# In x, of (exp(x) - 1 - x) / x².
+_EXP = [1 / math.factorial(k) for k in range(2, 10)]
 # The first two parts of π are short, so that their multiples are exact in float32.
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
 
 
-@jax.custom_jvp
-def damped_oscillation(
-    decay: _Modes, frequency: _Modes, dt: Float[Array, ""]
+def oscillation_values(
+    decay: _Modes, frequency: _Modes, dt: _Step
 ) -> tuple[_Modes, _Modes]:
     """`exp(-a t) cos(d t) - 1` and `exp(-a t) sin(d t) / d`, for a, d > 0.
 
     The first is a sum of two negative terms, so it does not cancel at small t, and it
     is exactly -1 once the mode has died out.
     """
-    lost = jnp.expm1(-decay * dt)
+    lost = _expm1(-decay * dt)
     sin, cos = _sin_cos_up_to_sign(frequency * (0.5 * dt))
     amplitude = 2 * (1 + lost) * sin
     return lost - amplitude * sin, amplitude * cos / frequency
 
 
-@damped_oscillation.defjvp
-def _damped_oscillation_jvp(
-    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    # Written in the outputs, so the backward pass evaluates no function again.
-    decay, frequency, dt = primals
-    d_decay, d_frequency, d_dt = tangents
-    even, odd = damped_oscillation(decay, frequency, dt)
+def oscillation_slopes(
+    decay: _Modes, frequency: _Modes, dt: _Step, even: _Modes, odd: _Modes
+) -> list[tuple[_Modes, _Modes]]:
+    """Of both values in each argument. They need no function to be evaluated again."""
     cos, sin = 1 + even, frequency * odd
-
     # The closed form of d(odd)/d(frequency) cancels near a phase of zero.
     phase = frequency * dt
     is_small = phase < (0.1 if phase.dtype == jnp.float64 else 0.5)
@@ -52,11 +50,35 @@ def _damped_oscillation_jvp(
         -odd * dt * small * _polynomial(_COT, small * small),
         (dt * cos - odd) / jnp.where(is_small, 1, frequency),
     )
-    d_even = -(dt * cos) * d_decay - (dt * sin) * d_frequency
-    d_odd = -(dt * odd) * d_decay + odd_slope * d_frequency
-    d_even -= (decay * cos + frequency * sin) * d_dt
-    d_odd += (cos - decay * odd) * d_dt
-    return (even, odd), (d_even, d_odd)
+    return [
+        (-dt * cos, -dt * odd),
+        (-dt * sin, odd_slope),
+        (-decay * cos - frequency * sin, cos - decay * odd),
+    ]
+
+
+# The GPU kernel cannot hold a `custom_jvp`, and takes the two parts.
+damped_oscillation = jax.custom_jvp(oscillation_values)
+
+
+@functools.partial(damped_oscillation.defjvp, symbolic_zeros=True)
+def _damped_oscillation_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    values = damped_oscillation(*primals)
+    terms = [
+        (slopes[0] * tangent, slopes[1] * tangent)
+        for slopes, tangent in zip(
+            oscillation_slopes(*primals, *values), tangents, strict=True
+        )
+        if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    ]
+    return values, jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
+
+
+def _expm1(x: _Modes) -> _Modes:
+    """For x ≤ 0. XLA's own is slow on a CPU, and a GPU kernel has none."""
+    if x.dtype == jnp.float64:
+        return jnp.expm1(x)
+    return jnp.where(x > -0.5, x + x * x * _polynomial(_EXP, x), jnp.exp(x) - 1)
 
 
 def _sin_cos_up_to_sign(x: _Modes) -> tuple[_Modes, _Modes]:

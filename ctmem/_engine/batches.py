@@ -1,0 +1,63 @@
+"""Lets a loop see the batch that `vmap` hides from it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, PyTree
+
+
+def over_members(function: Callable[[Any], PyTree], arrays: PyTree) -> PyTree:
+    """`function(arrays)`, with every `vmap` round it folded into one new leading axis.
+
+    There an array of size 1 is shared by all members. It cannot be differentiated.
+    """
+    folded = jax.custom_batching.custom_vmap(function)
+
+    @folded.def_vmap
+    def fold(size: int, batched: Any, arrays: PyTree) -> tuple[PyTree, PyTree]:
+        whole = jax.tree.map(lambda a, has: a if has else a[None], arrays, batched[0])
+        inner = max(array.shape[1] for array in jax.tree.leaves(whole))
+
+        def flat(array: Array) -> Array:
+            batch = (1, 1) if array.shape[:2] == (1, 1) else (size, inner)
+            return lax.collapse(jnp.broadcast_to(array, batch + array.shape[2:]), 0, 2)
+
+        results = folded(jax.tree.map(flat, whole))
+        return (
+            jax.tree.map(
+                lambda array: array.reshape(size, inner, *array.shape[1:]), results
+            ),
+            jax.tree.map(lambda _: True, results),
+        )
+
+    results = folded(jax.tree.map(lambda array: array[None], arrays))
+    return jax.tree.map(functools.partial(lax.squeeze, dimensions=(0,)), results)
+
+
+def count_members(arrays: PyTree) -> int:
+    return max(array.shape[0] for array in jax.tree.leaves(arrays))
+
+
+def read(array: Array, member: Any, *at: Any) -> Array:
+    """`array[member, *at]`, where the array may be shared."""
+    at = (member if len(array) > 1 else 0 * member, *at)
+    rest = array.shape[len(at) :]
+    sizes = (1,) * len(at) + rest
+    part = lax.dynamic_slice(array, _corner(array, at), sizes, allow_negative_indices=False)
+    return part.reshape(rest)
+
+
+def write(array: Array, value: Array, *at: Any) -> Array:
+    """`array.at[at].set(value)`, with no check of the bounds."""
+    value = lax.expand_dims(value, range(len(at)))
+    return lax.dynamic_update_slice(
+        array, value, _corner(array, at), allow_negative_indices=False
+    )
+
+
+def _corner(array: Array, at: tuple) -> tuple:
+    return at + (0,) * (array.ndim - len(at))
