@@ -1,6 +1,7 @@
-"""Lets a loop see the batch that `vmap` hides from it."""
+"""Ways to see the batch that `vmap` hides."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,27 @@ def over_members(function: Callable[[Any], PyTree], arrays: PyTree) -> PyTree:
 
     results = folded(jax.tree.map(lambda array: array[None], arrays))
     return jax.tree.map(functools.partial(lax.squeeze, dimensions=(0,)), results)
+
+
+def batch_size(arrays: PyTree) -> int:
+    """The number of members of every `vmap` over the arrays.
+
+    One that lies outside a `jit` or a loop is not seen, so this may guide only speed.
+    """
+    sizes = []
+
+    @jax.custom_batching.custom_vmap
+    def probe(arrays: list[Array]) -> tuple:
+        return ()
+
+    @probe.def_vmap
+    def note(size: int, batched: Any, arrays: list[Array]) -> tuple[tuple, tuple]:
+        sizes.append(size)
+        return probe(arrays), ()
+
+    if traced := [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.core.Tracer)]:  # pyright: ignore[reportAttributeAccessIssue]
+        probe(lax.stop_gradient(traced))
+    return max(1, math.prod(sizes))
 
 
 def count_members(arrays: PyTree) -> int:

@@ -46,4 +46,6 @@ def scan_cell(
         state, outputs = lax.scan(advance, state, (prepare(rows), rows.mask, rows.reset))
         return rows.blank(read(rows.blank(outputs), rows.us)), state
 
-    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), rows.us.shape[1]))
+    # A cell has hidden layers of its own.
+    numbers = 256 + 8 * (rows.us.shape[1] + sum(map(jnp.size, jax.tree.leaves(state))))
+    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), numbers))

@@ -89,10 +89,9 @@ def scan_history(
         relative, state = _run_groups(rates, shares, rows, state, size, method, zero_past)
         return outputs(rows, relative), state
 
-    # No array of a chunk is larger than its inputs, so chunks can be longer than usual.
-    groups = method.rows_per_chunk(
-        math.ceil(len(rows) / size), size * channels // 4 + 1, size
-    )
+    numbers = 6 * (size + len(rates)) * channels
+    numbers += 0 if rows.is_regular else 2 * size**2 * len(rates)
+    groups = method.rows_per_chunk(math.ceil(len(rows) / size), numbers, size)
     return scan_chunks(run, rows, state, size * groups)
 
 

@@ -9,54 +9,69 @@ Only one state in c is ever formed.
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from .._generators.flow import AbstractFlow
+from .._generators.pairs import ModePairs
 from .chunks import Outputs, scan_chunks
 from .method import Exact
 from .recurrence import solve_recurrence
-from .rows import Rows, quarantine, shift_down
+from .rows import Rows, shift_down
 from .state import LinearState
 from .system import Projections, StateSpace, collect, spread
 
-# What the elementwise work on one state costs, in multiply-adds of a matrix product.
-_STATE_COST = 32
+# Costs with the backward pass, in multiply-adds of a matrix product.
+_STATE = 64  # to form one state
+_ENTRY = 64  # to set up one entry of a group's matrices
+_COPY = 16  # to pad or to cut one input or output
+_WIDEST = 1024
 
 
-def lifted_size(system: StateSpace, rows: Rows, emit: bool) -> int:
+def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> int:
     """How many rows to lift into one, or 1 where that would not pay."""
     if not rows.is_regular:
         return 1
-    out_size, states = system.readout.shape
-    # Each row pays c × in × out products for the sum within its group, and saves
-    # the elementwise work on its states.
-    limit = min(64, math.isqrt(len(rows)))
-    if emit:
-        limit = min(limit, _STATE_COST * states // (rows.us.shape[1] * out_size))
-    if limit < 4:
-        return 1
-    divisors = [size for size in range(limit, limit // 2, -1) if len(rows) % size == 0]
-    return divisors[0] if divisors else limit
+    (length, ins), (outs, states) = rows.us.shape, system.readout.shape
+    outs *= emit
+    # Other flows work harder for an entry, since they have no closed form.
+    entry = _ENTRY if isinstance(system.generator, ModePairs) else 4 * _ENTRY + 8 * states
+
+    def cost(size: int) -> float:
+        by_state = states * (size * (ins + outs) + _STATE)
+        if size == 1:
+            return length * by_state
+        # One group needs its states only for the last one, which is seldom wanted.
+        group = size**2 * ins * outs + (by_state if size < length or not emit else 0)
+        group += _COPY * size * (ins + outs) * (1 + (length % size > 0))
+        setup = size * (entry * states * (ins + outs + 2) + _ENTRY * size * ins * outs)
+        return math.ceil(length / size) * group + setup / method._batch
+
+    return min(range(1, min(length, max(1, _WIDEST // max(ins, outs))) + 1), key=cost)
 
 
 def scan_lifted(
     projections: Projections,
     rows: Rows,
     state: LinearState,
+    at_rest: bool,
     size: int,
     method: Exact,
     emit: bool,
 ) -> tuple[Outputs, LinearState]:
-    """Runs rows whose number is a multiple of `size`."""
+    """Runs rows whose number is a multiple of `size`, or any number from rest."""
     flow, layout = projections.flow, state.x.shape
     lags = rows.dt * jnp.arange(size + 1, dtype=rows.dt.dtype)
+    transitions = flow.transitions(lags)
     gain = projections.gain(flow.transition(rows.dt, shared=True))
-    responses = _propagate(flow, flow.change, lags[:-1], gain)
+    responses = _propagate(flow.change, transitions, slice(-1), gain)
     to_state = responses[::-1].reshape(-1, *layout)
-    views = _propagate(flow, flow.change_transposed, lags[1:], projections.readout)
+    views = _propagate(
+        flow.change_transposed, transitions, slice(1, None), projections.readout
+    )
     from_state = views.reshape(-1, *layout)
     within = _toeplitz(projections, responses)
     transition = flow.transition(lags[-1], shared=True)
@@ -66,26 +81,30 @@ def scan_lifted(
         xs, state = solve_recurrence(flow, transition, groups, start, drives, method)
         if not emit:
             return None, state
-        carried = collect(shift_down(xs, start.x + start.error), from_state)
-        return carried + _causal_product(groups.us, within, size), state
+        ys = _causal_product(groups.us, within, size)
+        if at_rest and count == 1:
+            return ys, state
+        return ys + collect(shift_down(xs, start.x + start.error), from_state), state
 
-    groups = Rows(rows.us.reshape(len(rows) // size, -1), lags[-1], None, None)
-    chunk = method.rows_per_chunk(len(groups), max(state.x.size, *within.shape), size)
-    ys, state = scan_chunks(run, groups, state, chunk)
-    return None if ys is None else ys.reshape(len(rows), -1), state
+    count = math.ceil(len(rows) / size)
+    chunk = method.rows_per_chunk(count, 2 * sum(within.shape) + 3 * state.x.size, size)
+    # Rows of zeros leave a state at rest, so they can fill up the first chunk.
+    padding = -len(rows) % (size * chunk) if at_rest else 0
+    us = jnp.pad(rows.us, [(padding, 0), (0, 0)]).reshape(-1, len(within))
+    ys, state = scan_chunks(run, Rows(us, lags[-1], None, None), state, chunk)
+    return None if ys is None else ys.reshape(padding + len(rows), -1)[padding:], state
 
 
 def _propagate(
-    flow: AbstractFlow,
     change: Callable,
-    lags: Float[Array, " lags"],
+    transitions: Any,
+    lags: slice,
     vectors: Float[Array, "channels *layout"],
 ) -> Float[Array, "lags channels *layout"]:
-    def after(lag: Array) -> Array:
-        transition = flow.transition(lag, shared=False)
+    def after(transition: Any) -> Array:
         return vectors + jax.vmap(change, (None, 0))(transition, vectors)
 
-    return jax.vmap(after)(lags)
+    return jax.vmap(after)(jax.tree.map(lambda array: array[lags], transitions))
 
 
 def _toeplitz(
@@ -94,16 +113,23 @@ def _toeplitz(
     """The matrix from a group's inputs to its outputs."""
     size, in_size = responses.shape[:2]
     kernel = jax.vmap(collect, (0, None))(responses, projections.readout)
-    kernel = kernel.at[0].add(projections.direct(jnp.eye(in_size, dtype=kernel.dtype)))
-    lag = jnp.arange(size)[None] - jnp.arange(size)[:, None]
-    blocks = jnp.where((lag >= 0)[:, :, None, None], kernel[jnp.abs(lag)], 0)
-    return blocks.transpose(0, 2, 1, 3).reshape(size * in_size, -1)
+    direct = projections.direct(jnp.eye(in_size, dtype=kernel.dtype))
+    kernel = jnp.concatenate(
+        [kernel[:1] + direct[None], kernel[1:], jnp.zeros_like(kernel)]
+    )
+    # Copies of the kernel and its zeros, cut one lag short, each begin one lag later.
+    copies = jnp.tile(kernel.swapaxes(0, 1), (1, size, 1))[:, :-size]
+    blocks = copies.reshape(in_size, size, 2 * size - 1, -1)[:, :, :size]
+    return blocks.swapaxes(0, 1).reshape(size * in_size, -1)
 
 
 def _causal_product(
     groups: Float[Array, "groups inputs"], within: Float[Array, "inputs outputs"], size: int
 ) -> Float[Array, "groups outputs"]:
-    clean, bad = quarantine(groups.reshape(len(groups), size, -1))
-    ys = (clean.reshape(groups.shape) @ within).reshape(len(groups), size, -1)
-    spoilt = jnp.cumsum(bad, axis=1) > 0
-    return jnp.where(spoilt[..., None], jnp.nan, ys).reshape(len(groups), -1)
+    """0 × NaN would reach earlier rows. So NaN is left out, and the later rows spoilt."""
+    row_in, row_out = (
+        np.arange(n, dtype=groups.dtype)[None] * size // n for n in within.shape
+    )
+    finite = jnp.isfinite(groups)
+    first_bad = jnp.where(finite, size, row_in).min(axis=1, keepdims=True)
+    return jnp.where(row_out < first_bad, jnp.where(finite, groups, 0) @ within, jnp.nan)

@@ -18,20 +18,25 @@ from .system import Projections, StateSpace, collect, spread
 
 
 def scan_linear(
-    system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
+    system: StateSpace, rows: Rows, state: LinearState | None, method: Exact, emit: bool
 ) -> tuple[Outputs, LinearState]:
-    """The outputs, if `emit`, and the final state."""
+    """The outputs, if `emit`, and the final state. A `state` of None is rest."""
     if method.axis_name is None:
         return _scan_whole(system, rows, state, method, emit)
-    _, made = _scan_whole(system, rows, jax.tree.map(jnp.zeros_like, state), method, False)
+    _, made = _scan_whole(system, rows, None, method, False)
+    state = _or_rest(state, system, rows)
     before, last = join_shards(system.generator, rows, state, made, method.axis_name)
     return _scan_whole(system, rows, before, method, True)[0] if emit else None, last
 
 
+def _or_rest(state: LinearState | None, system: StateSpace, rows: Rows) -> LinearState:
+    return state or LinearState(jnp.zeros(system.readout.shape[1], rows.us.dtype))
+
+
 def _scan_whole(
-    system: StateSpace, rows: Rows, state: LinearState, method: Exact, emit: bool
+    system: StateSpace, rows: Rows, state: LinearState | None, method: Exact, emit: bool
 ) -> tuple[Outputs, LinearState]:
-    lifted = lifted_size(system, rows, emit)
+    lifted = lifted_size(system, rows, method, emit)
     elapsed = jnp.nan_to_num(lax.stop_gradient(rows.elapsed()))
     # Twice the most, since the same times get added in other orders.
     longest = 2 * elapsed.sum()
@@ -39,13 +44,14 @@ def _scan_whole(
         longest = jnp.minimum(longest, 2 * LONGEST_LANE * lifted * elapsed.max())
     flow = system.generator.flow(longest)
     projections = Projections(system, flow)
-    start, state = state, jax.tree.map(flow.pack, state)
+    at_rest, start = state is None, _or_rest(state, system, rows)
+    state = jax.tree.map(flow.pack, start)
 
     outputs = []
-    grouped = len(rows) // lifted * lifted if lifted > 1 else 0
+    grouped = 0 if lifted == 1 else len(rows) - (0 if at_rest else len(rows) % lifted)
     if grouped:
         head = rows.with_inputs(rows.us[:grouped])
-        ys, state = scan_lifted(projections, head, state, lifted, method, emit)
+        ys, state = scan_lifted(projections, head, state, at_rest, lifted, method, emit)
         outputs.append(ys)
     if grouped < len(rows):
         tail = rows.with_inputs(rows.us[grouped:])
@@ -91,5 +97,6 @@ def _scan_rows(
             return None, state
         return rows.blank(collect(xs, projections.readout) + projections.direct(us)), state
 
-    width = max(state.x.size, rows.us.shape[1], len(projections.readout))
-    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), width))
+    numbers = 2 * (rows.us.shape[1] + len(projections.readout))
+    numbers += (3 if rows.is_even else 7) * state.x.size
+    return scan_chunks(run, rows, state, method.rows_per_chunk(len(rows), numbers))

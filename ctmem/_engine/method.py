@@ -6,6 +6,12 @@ import jax
 from .._arguments import as_size, check_option
 from .kernel import has_kernel
 
+# Up to about 32 MB, the C library reuses memory. Beyond that each call gets fresh pages,
+# which cost more than running the chunks twice.
+_WHOLE = 7 * 2**20
+_CHUNK = 2**21
+_FEWEST_ROWS = 8
+
 
 class Exact(eqx.Module):
     """The default `method` of every layer: exact steps, on a schedule that suits the
@@ -23,6 +29,7 @@ class Exact(eqx.Module):
     chunk_size: int | None = eqx.field(static=True)
     kernel: bool | None = eqx.field(static=True)
     axis_name: str | None = eqx.field(static=True)
+    _batch: int = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -31,6 +38,7 @@ class Exact(eqx.Module):
         chunk_size: int | None = None,
         kernel: bool | None = None,
         axis_name: str | None = None,
+        _batch: int = 1,
     ):
         """**Arguments:**
 
@@ -39,9 +47,9 @@ class Exact(eqx.Module):
             default they are, unless JAX's default backend is the CPU. Set it to export
             for a GPU from a CPU.
         - `chunk_size`: how many rows have their states in memory at once. By default
-            the whole sequence if `parallel`, and else about a twelfth of it, up to
-            2,048 rows.
-        - `kernel`: whether, if `parallel`, mode pairs in float32 with no resets are swept
+            the whole sequence if `parallel` or if the batch is small, and else a few
+            megabytes of it.
+        - `kernel`: whether, if `parallel`, mode pairs in float32 are swept
             by a Mosaic GPU kernel and not as a tree. By default they are on an H100 or
             H200, if it is the only device or the call is in `shard_map`.
         - `axis_name`: inside `jax.shard_map`, the mesh axis over which the rows are split.
@@ -51,6 +59,7 @@ class Exact(eqx.Module):
         check_option("parallel", parallel, (None, False, True))
         check_option("kernel", kernel, (None, False, True))
         self.parallel, self.kernel, self.axis_name = parallel, kernel, axis_name
+        self._batch = _batch
         self.chunk_size = None if chunk_size is None else as_size("chunk_size", chunk_size)
 
     @property
@@ -68,16 +77,17 @@ class Exact(eqx.Module):
                 "Split the batch instead, by `ctmem.shard_vmap`."
             )
 
-    def rows_per_chunk(self, length: int, width: int, group: int = 1) -> int:
-        """For `length` rows of `width` numbers, each standing for `group` of the user's."""
+    def rows_per_chunk(self, length: int, numbers: int, group: int = 1) -> int:
+        """For `length` rows, each standing for `group` of the user's, whose backward pass
+        keeps so many `numbers` apiece.
+        """
         if self.chunk_size is not None:
             return min(math.ceil(self.chunk_size / group), length)
-        if self.is_parallel:
+        # A batch may be unseen, so one sequence never gets all the room.
+        numbers *= max(self._batch, 4)
+        if self.is_parallel or length * numbers <= _WHOLE:
             return length
-        # `vmap` hides the batch, but long sequences come in small batches, so a fixed
-        # share of the length is work enough for the threads, and little to keep.
-        target = max(length // 12, 8192 // width)
-        return dividing(length, max(1, min(target, 2048, 2**18 // width)))
+        return dividing(length, min(length, max(_CHUNK // numbers, _FEWEST_ROWS)))
 
 
 def dividing(length: int, target: int) -> int:

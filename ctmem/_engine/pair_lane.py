@@ -160,7 +160,8 @@ def _backward(modes: list[Array], state: list, row: Arrays) -> tuple[list, Array
         crossed = total[0] * moved[1], total[1] * moved[0]
         d_odd = modes[2] * crossed[0] + modes[3] * crossed[1]
         *d_rates, values["d_dt"] = (
-            even * d_even + odd * d_odd for even, odd in oscillation_slopes(*primals, *step)
+            factor * (even * d_even + odd * d_odd)
+            for factor, even, odd in oscillation_slopes(*primals, *step)
         )
         values["d_modes"] = d_rates + [step[1] * product for product in crossed]
     values["d_sources"] = change(step, modes[:1:-1], total)

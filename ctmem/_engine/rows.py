@@ -80,7 +80,7 @@ class Rows(eqx.Module):
 
 def shift_down(xs: States, first: Float[Array, "*layout"]) -> States:
     """The state before every row, from the state after it."""
-    return jnp.concatenate([first[None], xs[:-1]])
+    return jnp.concatenate([first[None], xs[:-1]]) if len(xs) > 1 else first[None]
 
 
 def quarantine(

@@ -2,6 +2,7 @@
 
 __lazy_modules__ = ["diffrax"]
 
+import dataclasses
 import typing
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._arguments import check_option
+from .._engine.batches import batch_size
 from .._engine.interpolation import without_pasts
 from .._engine.method import Exact
 from .._engine.ode import ODE, Method
@@ -51,6 +53,8 @@ def enter(
     check_option("check", check, (True, False))
     if isinstance(method, ODE):
         method = typing.cast(ODE, eqx.tree_at(lambda m: m.throw, method, bool(check)))
+    elif not single and (batch := batch_size((us, dt))) > 1:
+        method = dataclasses.replace(method, _batch=batch)
     dtype = working_dtype(layer, us, state)
     if us.dtype.kind in "iu":
         us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32

@@ -55,9 +55,9 @@ class AbstractLinearMemory(AbstractMemory):
         if self.selector is not None:
             speed = jax.nn.softplus(rows.blank(rows.us) @ self.selector) / math.log(2)
             rows = Rows(rows.us, rows.elapsed() * speed, rows.mask, rows.reset, rows.signal)
-        state = self._or_initial(state)
         if isinstance(method, ODE):
-            return scan_semilinear(as_semilinear(self.state_space()), rows, state, method)
+            system = as_semilinear(self.state_space())
+            return scan_semilinear(system, rows, self._or_initial(state), method)
         return scan_linear(self.state_space(), rows, state, method, emit)
 
 

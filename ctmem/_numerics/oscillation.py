@@ -38,8 +38,11 @@ def oscillation_values(
 
 def oscillation_slopes(
     decay: _Modes, frequency: _Modes, dt: _Step, even: _Modes, odd: _Modes
-) -> list[tuple[_Modes, _Modes]]:
-    """Of both values in each argument. They need no function to be evaluated again."""
+) -> list[tuple[_Step | int, _Modes, _Modes]]:
+    """For each argument, a common factor and the slopes of the two values over it.
+
+    They are written in the values, so the backward pass evaluates no function again.
+    """
     cos, sin = 1 + even, frequency * odd
     # The closed form of d(odd)/d(frequency) cancels near a phase of zero.
     phase = frequency * dt
@@ -47,13 +50,13 @@ def oscillation_slopes(
     small = jnp.where(is_small, phase, 0)
     odd_slope = jnp.where(
         is_small,
-        -odd * dt * small * _polynomial(_COT, small * small),
-        (dt * cos - odd) / jnp.where(is_small, 1, frequency),
+        -odd * small * _polynomial(_COT, small * small),
+        (dt * cos - odd) / jnp.where(is_small, 1, phase),
     )
     return [
-        (-dt * cos, -dt * odd),
-        (-dt * sin, odd_slope),
-        (-decay * cos - frequency * sin, cos - decay * odd),
+        (dt, -cos, -odd),
+        (dt, -sin, odd_slope),
+        (1, -decay * cos - frequency * sin, cos - decay * odd),
     ]
 
 
@@ -64,11 +67,11 @@ damped_oscillation = jax.custom_jvp(oscillation_values)
 @functools.partial(damped_oscillation.defjvp, symbolic_zeros=True)
 def _damped_oscillation_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     values = damped_oscillation(*primals)
+    slopes = oscillation_slopes(*primals, *values)
+    # With the factor taken first, a gradient is one sum over the rows and not two.
     terms = [
-        (slopes[0] * tangent, slopes[1] * tangent)
-        for slopes, tangent in zip(
-            oscillation_slopes(*primals, *values), tangents, strict=True
-        )
+        (even * (scaled := factor * tangent), odd * scaled)
+        for (factor, even, odd), tangent in zip(slopes, tangents, strict=True)
         if not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
     ]
     return values, jax.tree.map(lambda first, *rest: sum(rest, first), *terms)
