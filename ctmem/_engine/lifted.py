@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._generators.pairs import ModePairs
@@ -26,6 +27,7 @@ from .system import Projections, StateSpace, collect, spread
 
 # Costs with the backward pass, in multiply-adds of a matrix product.
 _STATE = 64  # to form one state
+_ROW = 1024  # to take a row of any width
 _ENTRY = 64  # to set up one entry of a group's matrices
 _COPY = 16  # to pad or to cut one input or output
 _WIDEST = 1024
@@ -41,7 +43,7 @@ def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> in
     entry = _ENTRY if isinstance(system.generator, ModePairs) else 4 * _ENTRY + 8 * states
 
     def cost(size: int) -> float:
-        by_state = states * (size * (ins + outs) + _STATE)
+        by_state = states * (size * (ins + outs) + _STATE) + _ROW
         if size == 1:
             return length * by_state
         # One group needs its states only for the last one, which is seldom wanted.
@@ -114,13 +116,16 @@ def _toeplitz(
     size, in_size = responses.shape[:2]
     kernel = jax.vmap(collect, (0, None))(responses, projections.readout)
     direct = projections.direct(jnp.eye(in_size, dtype=kernel.dtype))
-    kernel = jnp.concatenate(
-        [kernel[:1] + direct[None], kernel[1:], jnp.zeros_like(kernel)]
-    )
-    # Copies of the kernel and its zeros, cut one lag short, each begin one lag later.
-    copies = jnp.tile(kernel.swapaxes(0, 1), (1, size, 1))[:, :-size]
-    blocks = copies.reshape(in_size, size, 2 * size - 1, -1)[:, :, :size]
-    return blocks.swapaxes(0, 1).reshape(size * in_size, -1)
+    kernel = jnp.concatenate([kernel[:1] + direct[None], kernel[1:]])
+    outs = kernel.shape[-1]
+    line = jnp.pad(kernel.swapaxes(0, 1), [(0, 0), (0, size), (0, 0)]).ravel()
+    # Copies of that line, cut one lag short, each begin one lag later. A gather would do,
+    # but its gradient is a slow scatter.
+    copies = lax.optimization_barrier(jnp.broadcast_to(line, (size, len(line))))
+    skewed = copies.ravel()[: -size * outs].reshape(size, -1)
+    return jnp.pad(skewed, [(0, 0), (0, outs)]).reshape(size * in_size, -1)[
+        :, : size * outs
+    ]
 
 
 def _causal_product(

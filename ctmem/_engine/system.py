@@ -92,11 +92,16 @@ def spread(
     us: Float[Array, "time channels"], weight: Float[Array, "channels *layout"]
 ) -> Float[Array, "time *layout"]:
     """From channels to states."""
-    return (us @ weight.reshape(len(weight), -1)).reshape(len(us), *weight.shape[1:])
+    return (us @ _flat(weight)).reshape(len(us), *weight.shape[1:])
 
 
 def collect(
     xs: Float[Array, "time *layout"], weight: Float[Array, "channels *layout"]
 ) -> Float[Array, "time channels"]:
     """From states to channels."""
-    return xs.reshape(len(xs), -1) @ weight.reshape(len(weight), -1).T
+    return _flat(xs) @ _flat(weight).T
+
+
+def _flat(vectors: Float[Array, "count *layout"]) -> Float[Array, "count size"]:
+    # Fused with what makes the vectors, the reshape would keep that from vectorising.
+    return lax.optimization_barrier(vectors).reshape(len(vectors), -1)
