@@ -34,7 +34,8 @@ gpu: export JAX_PLATFORMS := cuda,cpu
 gpu:
 	$(PYTHON) $(PYTEST) --maxprocesses=16 --quick tests/test_kernel.py tests/test_laws.py \
 		-k "test_kernel or test_values or test_gradients or second_order"
-	$(PYTHON) -m benchmarks speed --family spectral --shape 32 16384 256 256 --shape 50 784 128 128
+	$(PYTHON) -m benchmarks speed --family spectral --dtype float32 bfloat16 \
+		--shape 32 16384 256 256 --shape 50 784 128 128
 
 # Builds the sdist, and from it the wheel, and tries that outside the checkout.
 package: $(VENV)/with-dev

@@ -1,4 +1,3 @@
-import importlib.util
 import os
 
 import hypothesis
@@ -7,16 +6,8 @@ import jaxtyping
 import matplotlib
 import numpy as np
 import pytest
-from jaxtyping import _import_hook
 
-# The hook of jaxtyping 0.3.11 predates two of importlib's signatures.
-_instrument = _import_hook._JaxtypingLoader.source_to_code
-_import_hook._JaxtypingLoader.source_to_code = lambda self, data, path, *_, **options: (
-    _instrument(self, data, path, **options)
-)
-_import_hook.cache_from_source = lambda path, _, **options: (
-    importlib.util.cache_from_source(path, **options)
-)
+import benchmarks  # noqa: F401  It mends the import hook that checks our shapes.
 
 matplotlib.use("agg")
 jax.config.update("jax_numpy_rank_promotion", "raise")

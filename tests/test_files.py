@@ -76,7 +76,8 @@ def test_a_new_process_gives_the_same_bits(path):
     code = f"import ctmem, tests.stored; print({loaded}.tobytes().hex())"
     root = pathlib.Path(__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True)
-    assert printed.strip() == outputs(model).tobytes().hex()
+    with jax.default_matmul_precision(None):  # as in that process
+        assert printed.strip() == outputs(model).tobytes().hex()
 
 
 def test_dtypes_are_kept_or_refused(path):

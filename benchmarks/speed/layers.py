@@ -55,7 +55,8 @@ def _spectral(shape: Shape, even: bool, key: PRNGKeyArray) -> dict[str, Layer]:
     if even:
         layers["FFT convolution"] = rivals.PairConvolution(rotations)
         layers |= rivals.discretax_mixers(shape.width, shape.states, key)
-    return layers | {PROJECTIONS: rivals.Projections(layer)}
+    floors = {PROJECTIONS: rivals.Projections, "floor: the bytes moved": rivals.Traffic}
+    return layers | {name: floor(layer) for name, floor in floors.items()}
 
 
 class _Flagged(eqx.Module):

@@ -39,6 +39,18 @@ class Projections(eqx.Module):
         return (us @ system.held.T) @ system.readout.T + us * system.feedthrough[None]
 
 
+class Traffic(eqx.Module):
+    """Du alone: it reads the inputs and writes the outputs, and the same for gradients."""
+
+    layer: ctmem.AbstractLinearMemory
+
+    def __call__(self, us: Sequence, dt: Any) -> Sequence:
+        weight = self.layer.state_space().feedthrough
+        assert weight is not None
+        # Or XLA fuses it with the loss, and the outputs never reach memory.
+        return lax.optimization_barrier((us * weight[None]).astype(us.dtype))
+
+
 def _diagonal(
     layer: ctmem.SpectralMemory,
     us: Sequence,

@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import concurrent.futures
+import itertools
 import platform
 import statistics
 import sys
@@ -27,9 +29,12 @@ class _Result(NamedTuple):
     times: dict[str, float]  # in milliseconds
     costs: dict[str, Program]  # without their arrays
 
-    def best(self, floor: bool = False) -> str | None:
-        names = [n for n in self.times if n.startswith("floor") == floor and n != "ctmem"]
-        return min(names, key=self.times.__getitem__, default=None)
+    def floors(self) -> list[str]:
+        return [name for name in self.times if name.startswith("floor")]
+
+    def best(self) -> str | None:
+        rivals = [name for name in self.times if name not in ("ctmem", *self.floors())]
+        return min(rivals, key=self.times.__getitem__, default=None)
 
     def lead(self, name: str | None) -> float:
         return np.inf if name is None else self.times[name] / self.times["ctmem"]
@@ -49,7 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar=("BATCH", "LENGTH", "WIDTH", "STATES"),
         help="time this shape and not random ones; may be repeated",
     )
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
+    parser.add_argument(
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        nargs="+",
+        default=["float32"],
+        help="of the inputs",
+    )
     parser.add_argument(
         "--forward", action="store_true", help="leave out the backward pass"
     )
@@ -70,15 +81,30 @@ def _contests(name: str, options: argparse.Namespace) -> Iterator[Contest]:
         return
     family, largest = FAMILIES[name], 2**24 if jax.default_backend() == "cpu" else 2**27
     keys = jr.split(jr.key(0), 3)
-    for steps in options.steps:
+
+    def contest(steps: str, shape: Shape, dtype: str) -> Contest:
         even = steps == "even"
-        drawn = (draw_shape(family, even, largest, rng) for _ in range(options.draws))
-        for shape in map(Shape._make, options.shape or drawn):
-            us = jr.normal(keys[0], shape[:3], jnp.dtype(options.dtype))
-            dt = None if even else jr.exponential(keys[1], shape[:2])
-            layers = family.layers(shape, even, keys[2])
-            programs = compile_all(layers, us, dt, not options.forward)
-            yield Contest(f"{name}, {steps}", str(tuple(shape)), programs)
+        us = jr.normal(keys[0], shape[:3], jnp.dtype(dtype))
+        dt = None if even else jr.exponential(keys[1], shape[:2])
+        programs = compile_all(
+            family.layers(shape, even, keys[2]), us, dt, not options.forward
+        )
+        case = f"{name}, {steps}" + f", {dtype}" * (dtype != "float32")
+        return Contest(case, str(tuple(shape)), programs)
+
+    jobs = [
+        (steps, Shape(*shape), dtype)
+        for steps in options.steps
+        for shape in options.shape
+        or [draw_shape(family, steps == "even", largest, rng) for _ in range(options.draws)]
+        for dtype in options.dtype
+    ]
+    if jax.default_backend() == "cpu":
+        yield from itertools.starmap(contest, jobs)
+        return
+    # A GPU's compiler is slow, so all are compiled at once, before any is timed.
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        yield from list(pool.map(lambda job: contest(*job), jobs))
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -97,7 +123,7 @@ def _run(options: argparse.Namespace) -> None:
             )
     print(
         f"{hardware()}, Python {platform.python_version()}, jax {jax.__version__}, "
-        f"{options.dtype} inputs, {'forward' if options.forward else 'with backward'}.\n"
+        f"{'forward' if options.forward else 'with backward'}.\n"
     )
     titles = "Case", "Shape", "Best rival", "ctmem, ms", "Lead", "Over the floor"
     results.sort(key=lambda result: result.lead(result.best()))
@@ -108,7 +134,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _cells(result: _Result) -> list[str]:
-    rival, floor = result.best(), result.best(floor=True)
+    rival = result.best()
 
     def both(field: str, style: str) -> str:
         values = (
@@ -122,7 +148,7 @@ def _cells(result: _Result) -> list[str]:
         rival or "",
         f"{result.times['ctmem']:,.{2 if result.times['ctmem'] < 10 else 0}f}",
         "" if rival is None else f"{result.lead(rival):.2f}",
-        "" if floor is None else f"{1 / result.lead(floor):.1f}",
+        " / ".join(f"{1 / result.lead(floor):.1f}" for floor in result.floors()),
         both("compile_s", ".1f"),
         both("temporary_mb", ",.0f"),
     ]

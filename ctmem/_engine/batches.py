@@ -47,11 +47,11 @@ def batch_size(arrays: PyTree) -> int:
     sizes = []
 
     @jax.custom_batching.custom_vmap
-    def probe(arrays: list[Array]) -> tuple:
+    def probe(arrays: list) -> tuple:
         return ()
 
     @probe.def_vmap
-    def note(size: int, batched: Any, arrays: list[Array]) -> tuple[tuple, tuple]:
+    def note(size: int, batched: Any, arrays: list) -> tuple[tuple, tuple]:
         sizes.append(size)
         return probe(arrays), ()
 

@@ -42,7 +42,7 @@ def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> in
     # Other flows work harder for an entry, since they have no closed form.
     entry = _ENTRY if isinstance(system.generator, ModePairs) else 4 * _ENTRY + 8 * states
 
-    def cost(size: int) -> float:
+    def cost(size: int) -> int:
         by_state = states * (size * (ins + outs) + _STATE) + _ROW
         if size == 1:
             return length * by_state
@@ -50,7 +50,7 @@ def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> in
         group = size**2 * ins * outs + (by_state if size < length or not emit else 0)
         group += _COPY * size * (ins + outs) * (1 + (length % size > 0))
         setup = size * (entry * states * (ins + outs + 2) + _ENTRY * size * ins * outs)
-        return math.ceil(length / size) * group + setup / method._batch
+        return math.ceil(length / size) * group + setup // method._batch
 
     return min(range(1, min(length, max(1, _WIDEST // max(ins, outs))) + 1), key=cost)
 

@@ -22,6 +22,8 @@ from .._engine.rows import Rows, Signal
 from .._numerics.dtypes import cast, working_dtype
 from .._steps import as_flags, as_real, guard_dt, prepare_dt
 
+_DEFAULT = Exact()
+
 
 def enter(
     layer: Any,
@@ -38,7 +40,7 @@ def enter(
     single: bool = False,
 ) -> tuple[Any, Any]:
     """Checks a user's arguments and runs them. If `single`, they have no time axis."""
-    method = Exact() if method is None else method
+    method = _DEFAULT if method is None else method
     if not isinstance(method, Method):
         raise ValueError(
             f"`method` must be a `ctmem.Exact` or a `ctmem.ODE`, got {method!r}."
@@ -59,7 +61,11 @@ def enter(
     if us.dtype.kind in "iu":
         us = us.astype(dtype)  # before JAX wraps 64-bit integers round to 32
     dt, unchecked = prepare_dt(dt, mask, dtype, check)
-    return _run(layer, us, path, dt, state, mask, reset, method, unchecked, key, emit)
+    # One step that is known on the host is the same for a whole batch, like an even one.
+    is_even = dt.ndim == 0 and (not single or (isinstance(dt, np.ndarray) and mask is None))
+    return _run(
+        layer, us, path, dt, is_even, state, mask, reset, method, unchecked, key, emit
+    )
 
 
 @eqx.filter_jit
@@ -68,6 +74,7 @@ def _run(
     us: Array,
     path: Any,
     dt: Array,
+    is_even: bool,
     state: Any,
     mask: Array | None,
     reset: Array | None,
@@ -81,10 +88,10 @@ def _run(
     if state is not None:
         _check_state(layer, without_pasts(state))
         state = state if isinstance(method, ODE) else without_pasts(state)
-    rows: Any = (us.astype(dtype), dt, mask, reset)
+    rows: Any = (us.astype(dtype), mask, reset)
     if us.ndim == 1:
         rows = jax.tree.map(lambda array: array[None], rows)
-    rows = Rows(*rows)
+    rows = Rows(rows[0], dt if is_even else dt.reshape(-1), *rows[1:])
     if path is not None:
         rows = _sampled(path, rows, isinstance(method, ODE) and method.throw)
     ys, state = layer._run(rows, cast(state, dtype), method, key, emit)

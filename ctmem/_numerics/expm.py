@@ -212,14 +212,22 @@ def _first_entry(scaled: _Matrix, error: _Matrix | None) -> _Entry:
 def _double(blocks: _Blocks, error: _Blocks | None) -> _Entry:
     size, fixed = len(blocks), lax.stop_gradient(blocks)
     if error is None:
-        # The diagonal follows from the other entries, which are positive and so accurate.
-        blocks = 2 * blocks + matmul(blocks[:, :size], blocks)
-        diagonal = np.eye(size, 2 * size, dtype=bool)
-        outflow = jnp.sum(jnp.where(diagonal, 0, blocks), axis=0, keepdims=True)
-        return jnp.where(diagonal, -outflow, blocks), None
+        return _double_conserving(*jnp.split(blocks, 2, axis=1)), None
     doubled, rounding = two_matmul(blocks[:, :size], blocks, plus=2 * blocks)
     rounding += 2 * error + matmul(fixed[:, :size], error) + matmul(error[:, :size], fixed)
     return two_sum(doubled, rounding)
+
+
+def _double_conserving(change: _Matrix, integral: _Matrix) -> _Blocks:
+    """In A = I + E every term is positive, and so every sum accurate."""
+    diagonal = np.eye(len(change), dtype=bool)
+    step = jnp.where(diagonal, 1 + change, change)
+    square, later = jnp.split(matmul(step, jnp.hstack([step, integral])), 2, axis=1)
+    square /= jnp.sum(square, axis=0, keepdims=True)
+    # E's diagonal comes from the smaller of what leaves a state and what stays in it.
+    outflow = jnp.sum(jnp.where(diagonal, 0, square), axis=0, keepdims=True)
+    change = jnp.where(diagonal, jnp.where(outflow < 0.5, -outflow, square - 1), square)
+    return jnp.hstack([change, integral + later])
 
 
 @jax.custom_batching.custom_vmap

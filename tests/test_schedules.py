@@ -1,0 +1,103 @@
+"""Groups, chunks and batches change the time that a layer takes, and nothing else."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import jax.random as jr
+import numpy as np
+import pytest
+
+import ctmem
+from ctmem._engine import linear
+from ctmem._engine.batches import batch_size
+
+from . import reference
+from .helpers import assert_close, random_rows
+
+LAYERS = {
+    "pairs": lambda: ctmem.SpectralMemory(3, 2, 8, boundary="impulse", key=jr.key(0)),
+    "dense": lambda: ctmem.CyclicMemory(3, 2, 8, key=jr.key(0)),
+}
+
+
+@pytest.fixture
+def group(monkeypatch):
+    """Sets the number of rows that are lifted into one."""
+
+    def choose(size):
+        jax.clear_caches()
+        monkeypatch.setattr(linear, "lifted_size", lambda *_: size)
+
+    yield choose
+    jax.clear_caches()
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "chunk_size"),
+    [("pairs", 5, None), ("pairs", 5, 10), ("pairs", 23, None), ("dense", 4, None)],
+)
+def test_groups_of_rows(group, dtype, kind, size, chunk_size):
+    layer, us = LAYERS[kind](), random_rows(0, 46, dtype=dtype)[0]
+    method, expected = ctmem.Exact(chunk_size=chunk_size), reference.run(layer, us, 0.75)
+
+    def slopes():
+        loss = eqx.filter_grad(
+            lambda both: jnp.sin(both[0](both[1], 0.75, method=method)).sum()
+        )
+        return eqx.filter_jit(loss)((layer, us[:23]))
+
+    if dtype == np.float64:
+        group(1)
+        by_rows = slopes()
+        group(size)
+        assert_close(slopes(), by_rows, 1e-10)
+    else:
+        group(size)
+    state = layer.final_state(us[:23], 0.75, method=method)
+    assert_close(layer(us[23:], 0.75, state, method=method), expected[23:], 1e-5)
+    us[13, 1] = np.inf
+    ys = layer(us[:23], 0.75, method=method)
+    assert_close(ys[:13], expected[:13], 1e-5)
+    assert not np.isfinite(ys[13:]).any()
+
+
+def test_batches_of_layers_of_steps_and_of_inputs():
+    layers = eqx.filter_vmap(lambda key: ctmem.SpectralMemory(3, 2, 6, key=key))(
+        jr.split(jr.key(0))
+    )
+    us, dt = jr.normal(jr.key(1), (4, 9, 3)), jr.exponential(jr.key(2), (3, 9))
+
+    @eqx.filter_jit
+    @eqx.filter_vmap
+    def run(layer):
+        return jax.vmap(lambda dt: jax.vmap(lambda us: layer(us, dt))(us))(dt)
+
+    ys = run(layers)
+    for i, j, k in [(0, 2, 1), (1, 0, 3)]:
+        layer = jax.tree.map(lambda array, i=i: array[i], layers)
+        assert_close(
+            ys[i, j, k], reference.run(layer, np.array(us[k]), np.array(dt[j])), 1e-5
+        )
+
+
+def test_the_batch_is_seen_through_gradients_and_nested_maps():
+    seen = []
+
+    def note(x):
+        seen.append(batch_size(x))
+        return x.sum()
+
+    note(jnp.ones(2))
+    jax.jit(jax.vmap(jax.vmap(jax.grad(note))))(jnp.ones((3, 5, 2)))
+    jax.grad(lambda x: jax.vmap(note)(x).sum())(jnp.ones((7, 2)))
+    assert seen == [1, 15, 7]
+
+
+def test_a_large_batch_keeps_no_array_of_all_its_states():
+    layer, us = ctmem.SpectralMemory(2, 2, 128, key=jr.key(0)), jnp.zeros((256, 1000, 2))
+
+    def loss(layer, us):
+        return jax.vmap(lambda us: layer(us, us[:, 0] ** 2, check=False))(us).sum()
+
+    memory = jax.jit(jax.grad(loss)).lower(layer, us).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 256 * 1000 * 128 * 4 / 2
