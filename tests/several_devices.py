@@ -85,6 +85,28 @@ def check_a_batch():
     assert_close(jax.jit(lambda us: run(us).sum())(us), jax.vmap(layer)(us).sum(), 1e-5)
 
 
+def check_a_batch_that_the_user_split():
+    layer, us = ctmem.SpectralMemory(3, 2, 4, key=KEY), jr.normal(KEY, (4, 100, 3))
+    for dt in (0.5, np.linspace(0, 1, 100)):
+        run = jax.jit(jax.vmap(jax.grad(lambda us, dt=dt: (layer(us, dt) ** 2).sum())))
+        expected = run(us)
+        for kind in (jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto):
+            with jax.set_mesh(jax.make_mesh((4,), ("batch",), (kind,))):
+                split = jax.device_put(us, jax.P("batch"))
+                compiled = run.lower(split).compile()
+            assert "all-gather" not in compiled.as_text()
+            assert_close(compiled(split), expected, 1e-5)
+
+
+def check_the_kernel_in_shard_map():
+    layer, us = ctmem.SpectralMemory(3, 2, 4, key=KEY), jr.normal(KEY, (4, 10, 3))
+    kernel = ctmem.Exact(parallel=True, kernel=True)
+    run = jax.vmap(lambda us: layer(us, method=kernel, check=False))
+    mesh, split = jax.sharding.Mesh(jax.devices(), ("batch",)), jax.P("batch")
+    sharded = jax.jit(jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split))
+    assert_close(sharded(us), jax.vmap(layer)(us), 1e-5)
+
+
 def print_a_forecast():
     model = Forecaster(2).fit(plants.leader_and_follower(200, 6), series="id")
     assert model.fitted.model.network is not None
@@ -98,4 +120,7 @@ if __name__ == "__main__":
         check_training()
         check_a_batch()
     if jax.process_count() == 1:
+        if jax.device_count() > 1:
+            check_a_batch_that_the_user_split()
+            check_the_kernel_in_shard_map()
         print_a_forecast()

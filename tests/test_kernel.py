@@ -48,6 +48,13 @@ def test_it_lowers_for_cuda(states, length, even):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def test_with_64_bits_enabled_a_float32_layer_takes_the_tree():
+    (layer, us, dt, _), _, reset = make(8, 20)
+    with jax.enable_x64(True):
+        ys = layer(us, dt, reset=reset, method=KERNEL)
+    assert_close(ys, reference.run(layer, us, dt, reset=reset), 1e-5)
+
+
 def test_a_call_on_the_cpu_still_works():
     (layer, us, dt, _), mask, _ = make(8, 20)
     layer, us, dt = jax.device_put((layer, us, dt), jax.devices("cpu")[0])

@@ -80,6 +80,18 @@ def test_batches_of_layers_of_steps_and_of_inputs():
         )
 
 
+@pytest.mark.parametrize("method", [None, ctmem.Exact(parallel=True, kernel=True)])
+def test_batches_of_symbolic_size_and_of_none(method):
+    layer, (us, dt, _, _) = LAYERS["pairs"](), random_rows(0, 9)
+    run = jax.jit(jax.vmap(lambda us: layer(us, dt, method=method, check=False)))
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 9, 3"), us.dtype)
+    with jax.numpy_dtype_promotion("strict"):
+        exported = jax.export.export(run)(shape)
+    batch = np.stack([us, -2 * us])
+    assert_close(exported.call(batch)[1], reference.run(layer, batch[1], dt), 1e-5)
+    assert run(batch[:0]).shape == (0, 9, 2)
+
+
 def test_the_batch_is_seen_through_gradients_and_nested_maps():
     seen = []
 

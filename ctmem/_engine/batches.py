@@ -11,6 +11,12 @@ from jax import lax
 from jaxtyping import Array, PyTree
 
 
+def is_unsplit() -> bool:
+    """Whether no array can be split over devices behind our back."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return mesh.are_all_axes_manual if mesh.axis_names else jax.device_count() == 1
+
+
 def over_members(function: Callable[[Any], PyTree], arrays: PyTree) -> PyTree:
     """`function(arrays)`, with every `vmap` round it folded into one new leading axis.
 
@@ -19,15 +25,19 @@ def over_members(function: Callable[[Any], PyTree], arrays: PyTree) -> PyTree:
     folded = jax.custom_batching.custom_vmap(function)
 
     @folded.def_vmap
-    def fold(size: int, batched: Any, arrays: PyTree) -> tuple[PyTree, PyTree]:
+    def fold(size: Any, batched: Any, arrays: PyTree) -> tuple[PyTree, PyTree]:
         whole = jax.tree.map(lambda a, has: a if has else a[None], arrays, batched[0])
-        inner = max(array.shape[1] for array in jax.tree.leaves(whole))
+        inner = count_members(whole, axis=1)
 
         def flat(array: Array) -> Array:
             batch = (1, 1) if array.shape[:2] == (1, 1) else (size, inner)
             return lax.collapse(jnp.broadcast_to(array, batch + array.shape[2:]), 0, 2)
 
-        results = folded(jax.tree.map(flat, whole))
+        if size == 0:
+            one = jax.tree.map(lambda a: jnp.zeros((1, *a.shape[2:]), a.dtype), whole)
+            results = jax.tree.map(lambda array: array[:0], folded(one))
+        else:
+            results = folded(jax.tree.map(flat, whole))
         return (
             jax.tree.map(
                 lambda array: array.reshape(size, inner, *array.shape[1:]), results
@@ -42,7 +52,8 @@ def over_members(function: Callable[[Any], PyTree], arrays: PyTree) -> PyTree:
 def batch_size(arrays: PyTree) -> int:
     """The number of members of every `vmap` over the arrays.
 
-    One that lies outside a `jit` or a loop is not seen, so this may guide only speed.
+    One of symbolic size, or outside a `jit` or a loop, is not counted, so this may guide
+    only speed.
     """
     sizes = []
 
@@ -51,8 +62,8 @@ def batch_size(arrays: PyTree) -> int:
         return ()
 
     @probe.def_vmap
-    def note(size: int, batched: Any, arrays: list) -> tuple[tuple, tuple]:
-        sizes.append(size)
+    def note(size: Any, batched: Any, arrays: list) -> tuple[tuple, tuple]:
+        sizes.append(1 if jax.export.is_symbolic_dim(size) else size)
         return probe(arrays), ()
 
     if traced := [a for a in jax.tree.leaves(arrays) if isinstance(a, jax.core.Tracer)]:  # pyright: ignore[reportAttributeAccessIssue]
@@ -60,13 +71,14 @@ def batch_size(arrays: PyTree) -> int:
     return max(1, math.prod(sizes))
 
 
-def count_members(arrays: PyTree) -> int:
-    return max(array.shape[0] for array in jax.tree.leaves(arrays))
+def count_members(arrays: PyTree, axis: int = 0) -> Any:
+    sizes = (array.shape[axis] for array in jax.tree.leaves(arrays))
+    return next((size for size in sizes if size != 1), 1)
 
 
 def read(array: Array, member: Any, *at: Any) -> Array:
     """`array[member, *at]`, where the array may be shared."""
-    at = (member if len(array) > 1 else 0 * member, *at)
+    at = (0 * member if array.shape[0] == 1 else member, *at)
     rest = array.shape[len(at) :]
     sizes = (1,) * len(at) + rest
     part = lax.dynamic_slice(array, _corner(array, at), sizes, allow_negative_indices=False)

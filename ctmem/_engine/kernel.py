@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .batches import count_members, over_members
+from .._numerics.dtypes import varying_like
+from .batches import count_members, is_unsplit, over_members, read
 from .pair_lane import Arrays, Plan, walk, walk_all
 
 GROUP = 8  # rows whose loads are in flight together
@@ -20,10 +21,9 @@ _WARP = 32
 
 
 def has_kernel() -> bool:
-    """Whether the default device can run it, and no array can be split behind its back."""
-    device, mesh = jax.local_devices()[0], jax.sharding.get_abstract_mesh()
-    is_whole = mesh.are_all_axes_manual if mesh.axis_names else jax.device_count() == 1
-    return is_whole and getattr(device, "compute_capability", None) == "9.0"
+    """Whether the default device can run it."""
+    device = jax.local_devices()[0]
+    return is_unsplit() and getattr(device, "compute_capability", None) == "9.0"
 
 
 def run_lanes(plan: Plan, arrays: Arrays) -> Arrays:
@@ -35,7 +35,14 @@ def run_lanes(plan: Plan, arrays: Arrays) -> Arrays:
 @functools.partial(jax.jit, static_argnums=0)
 def _anywhere(plan: Plan, arrays: Arrays) -> Arrays:
     """The user may place one call on the CPU."""
-    pairs = arrays["modes"].shape[-1]
+    pairs, count = arrays["modes"].shape[-1], count_members(arrays)
+    if jax.export.is_symbolic_dim(count):  # which a grid cannot be
+
+        def one(member: Array) -> Arrays:
+            own = jax.tree.map(lambda array: read(array, member)[None], arrays)
+            return jax.tree.map(lambda array: array[0], _anywhere(plan, own))
+
+        return lax.map(one, jnp.arange(count))
 
     def on_gpu() -> Arrays:
         def fill_warps(array: Array) -> Array:
@@ -43,7 +50,7 @@ def _anywhere(plan: Plan, arrays: Arrays) -> Arrays:
             return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, padding)])
 
         results = _launch(plan, jax.tree.map(fill_warps, arrays))
-        return jax.tree.map(lambda array: array[..., :pairs], results)
+        return varying_like(jax.tree.map(lambda a: a[..., :pairs], results), arrays)
 
     return lax.platform_dependent(cuda=on_gpu, default=lambda: walk_all(plan, arrays))
 
@@ -69,7 +76,7 @@ def _launch(plan: Plan, arrays: Arrays) -> Arrays:
         member, lane = lax.div(index, jnp.int32(lanes)), lax.rem(index, jnp.int32(lanes))
 
         def load(array: Any, *at: Any) -> Array:
-            at = (member if array.shape[0] > 1 else 0, *at)
+            at = (0 if array.shape[0] == 1 else member, *at)
             if array.ndim == 2:
                 return array[at]
             return plgpu.load(array.at[*at, columns], layout=layout, optimized=False)  # pyright: ignore[reportCallIssue]

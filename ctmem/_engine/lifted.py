@@ -92,9 +92,12 @@ def scan_lifted(
     chunk = method.rows_per_chunk(count, 2 * sum(within.shape) + 3 * state.x.size, size)
     # Rows of zeros leave a state at rest, so they can fill up the first chunk.
     padding = -len(rows) % (size * chunk) if at_rest else 0
-    us = jnp.pad(rows.us, [(padding, 0), (0, 0)]).reshape(-1, len(within))
+    # In one reshape, JAX would lose the axis of a batch on an explicit mesh.
+    us = jnp.pad(rows.us, [(padding, 0), (0, 0)]).ravel().reshape(-1, len(within))
     ys, state = scan_chunks(run, Rows(us, lags[-1], None, None), state, chunk)
-    return None if ys is None else ys.reshape(padding + len(rows), -1)[padding:], state
+    return None if ys is None else ys.ravel().reshape(padding + len(rows), -1)[
+        padding:
+    ], state
 
 
 def _propagate(

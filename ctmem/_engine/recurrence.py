@@ -38,7 +38,7 @@ def solve_recurrence(
     on uneven steps, the integral of its source.
     """
     start = LinearState(*two_sum(start.x, start.error))
-    suits_kernel = isinstance(flow, PairFlow) and rows.dt.dtype == jnp.float32
+    suits_kernel = isinstance(flow, PairFlow) and not jax.enable_x64.value
     if suits_kernel and method.is_parallel and method.uses_kernel:
         xs, error = solve_pairs(flow, rows, start, drives, sources)
     else:

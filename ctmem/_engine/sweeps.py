@@ -16,7 +16,7 @@ from .._generators.flow import AbstractFlow, Vector
 from .._generators.pairs import PairFlow
 from .._numerics.dtypes import varying_like
 from .._numerics.rounding import two_sum
-from .batches import count_members, over_members, read, write
+from .batches import count_members, is_unsplit, over_members, read, write
 from .method import Exact, dividing
 from .rows import Rows, States
 from .state import LinearState
@@ -105,7 +105,7 @@ def make_recurrence(
     lane, across = dividing(len(rows), LONGEST_LANE * 2 // 3), None
     if method.is_parallel:
         schedule = _as_tree
-    elif isinstance(flow, PairFlow):
+    elif isinstance(flow, PairFlow) and is_unsplit():
         schedule = None
     elif not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
         schedule = _in_turn
@@ -147,7 +147,7 @@ def _each_member(reverse: bool, arrays: Any) -> tuple[Array, Array]:
 
         def take(position: Array, carry: tuple[LinearState, Array]) -> Any:
             row = length - 1 - position if reverse else position
-            link = jax.tree.map(lambda a: read(a, member, row + reverse), links)
+            link = jax.tree.map(lambda a: read(a, member, row + int(reverse)), links)
             drive = jax.tree.map(lambda a: read(a, member, row), drives)
             state = recurrence.advance(link, carry[0], drive, reverse)
             return state, write(carry[1], state.x, member, row)
