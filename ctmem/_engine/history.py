@@ -27,6 +27,8 @@ from .recurrence import solve_recurrence
 from .rows import Rows, quarantine, shift_down
 from .state import LinearState
 
+_REGULAR_GROUP = 32
+
 Channels = Float[Array, "time channels"]
 # Differences of the inputs, the last input, and whether there is one.
 _Differences = tuple[
@@ -83,7 +85,8 @@ def scan_history(
         return outputs(rows, relative), state
     method.check_whole("a fractional one")
     # Uneven groups cost size × modes exponentials a row, which few channels do not repay.
-    size = dividing(len(rows), 32 if rows.is_regular else min(32, max(8, channels // 8)))
+    size = _REGULAR_GROUP if rows.is_regular else min(32, max(8, channels // 8))
+    size = dividing(len(rows), size)
 
     def run(rows: Rows, state: HistoryState) -> tuple[Outputs, HistoryState]:
         relative, state = _run_groups(rates, shares, rows, state, size, method, zero_past)
@@ -138,19 +141,30 @@ def _run_groups(
     values, bad = quarantine(values.reshape(*elapsed.shape, -1))
     bad |= jnp.isnan(elapsed)
     spoilt = (lax.cummax(jnp.where(bad, segment, -1), axis=1) == segment)[:, :, None]
-    within, from_modes = (jnp.where(spoilt, jnp.nan, m) for m in (within, from_modes))
-    drives = matmul(jnp.where(spoilt[:, -1:], jnp.nan, to_modes), values)
+    drives = _times(to_modes, values, spoilt[:, -1:])
 
     flow, spans = DecayFlow(rates[:, None]), jnp.nan_to_num(elapsed).sum(axis=1)
     shared = flow.transition(spans[0], shared=True) if rows.is_regular else None
     reset = None if rows.reset is None else segment[:, -1] > 0
     groups = Rows(spans[:, None], spans[0] if rows.is_regular else spans, None, reset)
     es, modes = solve_recurrence(flow, shared, groups, state.modes, drives, method)
-    carried = matmul(from_modes, shift_down(es, state.modes.x + state.modes.error))
+    carried = _times(from_modes, shift_down(es, state.modes.x + state.modes.error), spoilt)
     if rows.reset is not None:
         carried = jnp.where(segment[:, :, None] > 0, 0, carried)
-    relative = (matmul(within, values) + carried).reshape(rows.us.shape)
-    return relative, HistoryState(modes, previous, started)
+    relative = _times(within, values, spoilt) + carried
+    return relative.reshape(rows.us.shape), HistoryState(modes, previous, started)
+
+
+def _times(
+    matrices: Float[Array, "#groups rows columns"],
+    values: Float[Array, "groups columns channels"],
+    spoilt: Bool[Array, "groups #rows 1"],
+) -> Float[Array, "groups rows channels"]:
+    """Each group's product, with NaN in its spoilt rows."""
+    if len(matrices) == 1 and values.shape[-1] < _REGULAR_GROUP:
+        # One large product repays transposing the values, if they have few channels.
+        return jnp.where(spoilt, jnp.nan, matmul(matrices, values))
+    return matmul(jnp.where(spoilt, jnp.nan, matrices), values)
 
 
 def _group_matrices(
