@@ -83,8 +83,7 @@ class Exact(eqx.Module):
         """
         if self.chunk_size is not None:
             return min(math.ceil(self.chunk_size / group), length)
-        # A batch may be unseen, so one sequence never gets all the room.
-        numbers *= max(self._batch, 4)
+        numbers *= self._batch
         if self.is_parallel or length * numbers <= _WHOLE:
             return length
         return dividing(length, min(length, max(_CHUNK // numbers, _FEWEST_ROWS)))
