@@ -1,3 +1,4 @@
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +11,11 @@ from .._engine.ode import Method
 from .._engine.rows import Rows
 from .._numerics.dtypes import working_dtype
 from .base import AbstractLayer, AbstractMemory, Key, split_key
+
+# Elementwise work is quicker to repeat in the backward pass than to keep.
+_recomputed = functools.partial(
+    jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable
+)
 
 
 class Block(AbstractMemory):
@@ -85,11 +91,11 @@ class Block(AbstractMemory):
     ) -> tuple[Outputs, Any]:
         memory_key, dropout_key = split_key(key, 2)
         us = rows.blank(rows.us)
-        inner = rows.map(self.norm)
+        inner = rows.map(_recomputed(lambda u: self.norm(u)))
         hs, state = self.memory._run(inner, state, method, memory_key, emit)
         if hs is None:
             return None, state
-        branch = jax.nn.glu(jax.vmap(self.mixer)(jax.nn.gelu(hs)))
+        branch = jax.vmap(_recomputed(lambda h: jax.nn.glu(self.mixer(jax.nn.gelu(h)))))(hs)
         if self.dropout is not None:
             if key is None and not self.dropout.inference:
                 raise ValueError(
