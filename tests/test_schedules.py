@@ -113,3 +113,10 @@ def test_a_large_batch_keeps_no_array_of_all_its_states():
 
     memory = jax.jit(jax.grad(loss)).lower(layer, us).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 256 * 1000 * 128 * 4 / 2
+
+
+def test_the_blocks_of_a_stack_share_the_room_for_their_states():
+    stack, us = ctmem.Stack(2, 2, 64, width=2, depth=8, key=jr.key(0)), jnp.zeros((9000, 2))
+    slopes = eqx.filter_jit(eqx.filter_grad(lambda stack: stack(us, us[:, 0] ** 2).sum()))
+    memory = slopes.lower(stack).compile().compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < 32e6

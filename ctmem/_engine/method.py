@@ -29,7 +29,9 @@ class Exact(eqx.Module):
     chunk_size: int | None = eqx.field(static=True)
     kernel: bool | None = eqx.field(static=True)
     axis_name: str | None = eqx.field(static=True)
+    # How many sequences, and how many layers of each, keep their arrays at once.
     _batch: int = eqx.field(static=True, repr=False)
+    _depth: int = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Exact(eqx.Module):
         kernel: bool | None = None,
         axis_name: str | None = None,
         _batch: int = 1,
+        _depth: int = 1,
     ):
         """**Arguments:**
 
@@ -59,7 +62,7 @@ class Exact(eqx.Module):
         check_option("parallel", parallel, (None, False, True))
         check_option("kernel", kernel, (None, False, True))
         self.parallel, self.kernel, self.axis_name = parallel, kernel, axis_name
-        self._batch = _batch
+        self._batch, self._depth = _batch, _depth
         self.chunk_size = None if chunk_size is None else as_size("chunk_size", chunk_size)
 
     @property
@@ -84,9 +87,10 @@ class Exact(eqx.Module):
         if self.chunk_size is not None:
             return min(math.ceil(self.chunk_size / group), length)
         numbers *= self._batch
-        if self.is_parallel or length * numbers <= _WHOLE:
+        if self.is_parallel or self._depth * length * numbers <= _WHOLE:
             return length
-        return dividing(length, min(length, max(_CHUNK // numbers, _FEWEST_ROWS)))
+        rows = max(min(_CHUNK // numbers, length // 3), _FEWEST_ROWS)
+        return dividing(length, min(length, rows))
 
 
 def dividing(length: int, target: int) -> int:

@@ -1,3 +1,4 @@
+import dataclasses
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -117,6 +118,8 @@ class Stack(AbstractMemory):
         states = [None] * depth if state is None else list(state)
         items = list(zip(self.blocks, states, split_key(key, depth), strict=True))
         rows = rows.map(self.encoder)
+        if isinstance(method, Exact):
+            method = dataclasses.replace(method, _depth=depth * method._depth)
         # One block is compiled and looped over, where that saves more than one.
         is_loop = depth > 2 and isinstance(method, Exact) and _are_alike(items)
         hs, states = (_in_a_loop if is_loop else _one_by_one)(items, rows, method, emit)
