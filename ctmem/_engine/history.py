@@ -93,7 +93,7 @@ def scan_history(
         return outputs(rows, relative), state
 
     numbers = 6 * (size + len(rates)) * channels
-    numbers += 0 if rows.is_regular else 2 * size**2 * len(rates)
+    numbers += 0 if rows.is_regular else 4 * size**2 * len(rates)
     groups = method.rows_per_chunk(math.ceil(len(rows) / size), numbers, size)
     return scan_chunks(run, rows, state, size * groups)
 
@@ -182,7 +182,9 @@ def _group_matrices(
     # long one. NaN must stay in its own row, which the caller spoils.
     lags = matmul(below, below * jnp.nan_to_num(elapsed)[:, None])
     reaches = (below > 0) & (segment[:, None] == segment[None])
-    within = matmul(shares, jnp.exp(-jnp.outer(rates, lags.ravel()))).reshape(size, size)
+    # As a matrix product, it would transpose every exponential under `vmap`.
+    terms = shares[:, None] * jnp.exp(-jnp.outer(rates, lags.ravel()))
+    within = terms.sum(axis=0).reshape(size, size)
     return (
         jnp.where(reaches, within, 0),
         jnp.where(reaches[-1:], jnp.exp(-jnp.outer(rates, lags[-1])), 0),
