@@ -52,9 +52,9 @@ class Exact(eqx.Module):
         - `chunk_size`: how many rows have their states in memory at once. By default
             the whole sequence if `parallel` or if the batch is small, and else a few
             megabytes of it.
-        - `kernel`: whether, if `parallel`, mode pairs are swept by a Mosaic GPU kernel
-            and not as a tree. By default they are on an H100 or H200, if it is the only
-            device or the call is in `shard_map`. With 64 bits enabled they never are.
+        - `kernel`: whether, if `parallel`, mode pairs with no resets are swept by a Mosaic
+            GPU kernel and not as a tree. By default they are on an H100 or H200, if it is
+            the only device or the call is in `shard_map`. With 64 bits enabled, never.
         - `axis_name`: inside `jax.shard_map`, the mesh axis over which the rows are split.
             `state` is then the one before the first shard, and that after the last is
             returned. It is for linear layers, and blocks and stacks of them.

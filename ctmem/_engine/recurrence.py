@@ -14,10 +14,8 @@ from jax import lax
 from jaxtyping import Array
 
 from .._generators.flow import AbstractFlow, Vector
-from .._generators.pairs import PairFlow
 from .._numerics.rounding import two_sum
 from .method import Exact
-from .pair_recurrence import solve_pairs
 from .rows import Rows, States, shift_down
 from .state import LinearState
 from .sweeps import Recurrence, make_recurrence
@@ -37,13 +35,8 @@ def solve_recurrence(
     `shared` is the transition of even steps, and else None. A row's b is its drive plus,
     on uneven steps, the integral of its source.
     """
-    start = LinearState(*two_sum(start.x, start.error))
-    suits_kernel = isinstance(flow, PairFlow) and not jax.enable_x64.value
-    if suits_kernel and method.is_parallel and method.uses_kernel:
-        xs, error = solve_pairs(flow, rows, start, drives, sources)
-    else:
-        recurrence, drives = make_recurrence(flow, shared, rows, drives, sources, method)
-        xs, error = _solve(recurrence, start, drives)
+    recurrence, drives = make_recurrence(flow, shared, rows, drives, sources, method)
+    xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
     return xs, LinearState(xs[-1], error)
 
 

@@ -17,6 +17,7 @@ from .._generators.pairs import PairFlow
 from .._numerics.dtypes import varying_like
 from .._numerics.rounding import two_sum
 from .batches import count_members, is_unsplit, over_members, read, write
+from .kernel import sweep_pairs
 from .method import Exact, dividing
 from .rows import Rows, States
 from .state import LinearState
@@ -104,7 +105,10 @@ def make_recurrence(
     """With the schedule that suits the flow and the platform, and the drives for it."""
     lane, across = dividing(len(rows), LONGEST_LANE * 2 // 3), None
     if method.is_parallel:
-        schedule = _as_tree
+        suits = (
+            isinstance(flow, PairFlow) and rows.reset is None and not jax.enable_x64.value
+        )
+        schedule = _by_kernel if suits and method.uses_kernel else _as_tree
     elif isinstance(flow, PairFlow) and is_unsplit():
         schedule = None
     elif not flow.is_costly or len(rows) % lane or len(rows) < 4 * lane:
@@ -264,3 +268,33 @@ def _as_tree(
     spans = lax.associative_scan(jax.vmap(join), (extents, links.reset, drives), reverse)
     states = LinearState(spans[2]) if reverse else jax.vmap(cross, (None, 0))(start, spans)
     return states, jax.tree.map(lambda array: array[0 if reverse else -1], states)
+
+
+def _by_kernel(
+    recurrence: Recurrence,
+    start: LinearState,
+    links: _Links,
+    elapsed: Array,
+    drives: Array,
+    reverse: bool,
+) -> tuple[LinearState, LinearState]:
+    """Mode pairs with no resets. The user may still place this one call on the CPU."""
+
+    def on_gpu() -> tuple[Array, LinearState]:
+        flow, own = recurrence.flow, recurrence.links
+        transitions, mask = own.transition, own.mask
+        assert isinstance(flow, PairFlow)
+        if transitions is None:
+            transitions = tuple(
+                part[None] if mask is None else jnp.where(mask[:, None], part[None], 0)
+                for part in recurrence.shared
+            )
+        results = sweep_pairs(flow, transitions, elapsed, start, drives, reverse)
+        return varying_like(results, (recurrence, start, drives))
+
+    def elsewhere() -> tuple[Array, LinearState]:
+        states, last = _in_turn(recurrence, start, links, elapsed, drives, reverse)
+        return states.x, last
+
+    xs, last = lax.platform_dependent(cuda=on_gpu, default=elsewhere)
+    return LinearState(xs), last

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 _Modes = Float[Array, " modes"]
-_Step = Float[Array, ""] | _Modes
+_Step = Float[Array, ""]
 
 # Taylor coefficients in x², of sin(x) / x, cos(x) and (1 / x - cot(x)) / x.
 _SINC = [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]
@@ -22,7 +22,8 @@ _EXP = [1 / math.factorial(k) for k in range(2, 10)]
 _PI_PARTS = (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7)
 
 
-def oscillation_values(
+@jax.custom_jvp
+def damped_oscillation(
     decay: _Modes, frequency: _Modes, dt: _Step
 ) -> tuple[_Modes, _Modes]:
     """`exp(-a t) cos(d t) - 1` and `exp(-a t) sin(d t) / d`, for a, d > 0.
@@ -36,7 +37,7 @@ def oscillation_values(
     return lost - amplitude * sin, amplitude * cos / frequency
 
 
-def oscillation_slopes(
+def _slopes(
     decay: _Modes, frequency: _Modes, dt: _Step, even: _Modes, odd: _Modes
 ) -> list[tuple[_Step | int, _Modes, _Modes]]:
     """For each argument, a common factor and the slopes of the two values over it.
@@ -60,14 +61,10 @@ def oscillation_slopes(
     ]
 
 
-# The GPU kernel cannot hold a `custom_jvp`, and takes the two parts.
-damped_oscillation = jax.custom_jvp(oscillation_values)
-
-
 @functools.partial(damped_oscillation.defjvp, symbolic_zeros=True)
 def _damped_oscillation_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     values = damped_oscillation(*primals)
-    slopes = oscillation_slopes(*primals, *values)
+    slopes = _slopes(*primals, *values)
     # With the factor taken first, a gradient is one sum over the rows and not two.
     terms = [
         (even * (scaled := factor * tangent), odd * scaled)
@@ -78,7 +75,7 @@ def _damped_oscillation_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tup
 
 
 def _expm1(x: _Modes) -> _Modes:
-    """For x ≤ 0. XLA's own is slow on a CPU, and a GPU kernel has none."""
+    """For x ≤ 0. XLA's own is slow on a CPU."""
     if x.dtype == jnp.float64:
         return jnp.expm1(x)
     return jnp.where(x > -0.5, x + x * x * _polynomial(_EXP, x), jnp.exp(x) - 1)
