@@ -120,3 +120,16 @@ def test_the_blocks_of_a_stack_share_the_room_for_their_states():
     slopes = eqx.filter_jit(eqx.filter_grad(lambda stack: stack(us, us[:, 0] ** 2).sum()))
     memory = slopes.lower(stack).compile().compiled.memory_analysis()
     assert memory.temp_size_in_bytes < 32e6
+
+
+@pytest.mark.parametrize(("past", "chunk_size"), [("zero", None), ("constant", 70)])
+def test_fractional_rows_that_fill_no_whole_group(past, chunk_size):
+    layer = ctmem.FractionalMemory(3, 2, 8, past=past, key=jr.key(0))
+    us, method = random_rows(0, 2 * 307)[0], ctmem.Exact(chunk_size=chunk_size)
+    expected = reference.run(layer, us, 0.75)
+    state = layer.final_state(us[:307], 0.75, method=method)
+    assert_close(layer(us[307:], 0.75, state, method=method), expected[307:], 1e-5)
+    us[100, 0] = np.nan
+    ys = layer(us[:307], 0.75, method=method)
+    assert_close(ys[:100], expected[:100], 1e-5)
+    assert np.isnan(ys[100:]).all()

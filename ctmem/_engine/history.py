@@ -28,6 +28,7 @@ from .rows import Rows, quarantine, shift_down
 from .state import LinearState
 
 _REGULAR_GROUP = 32
+_SHORT = 256  # rows that do not repay compiling two parts
 
 Channels = Float[Array, "time channels"]
 # Differences of the inputs, the last input, and whether there is one.
@@ -95,7 +96,17 @@ def scan_history(
     numbers = 6 * (size + len(rates)) * channels
     numbers += 0 if rows.is_regular else 4 * size**2 * len(rates)
     groups = method.rows_per_chunk(math.ceil(len(rows) / size), numbers, size)
-    return scan_chunks(run, rows, state, size * groups)
+    if not rows.is_regular or len(rows) % (size * groups) == 0 or len(rows) < _SHORT:
+        return scan_chunks(run, rows, state, size * groups)
+    # Padding takes a mask, and so matrices for every group. A few rows go apart instead.
+    chunks = math.ceil(len(rows) // size / groups)
+    chunk = size * (len(rows) // size // chunks)
+    head, tail = (rows.with_inputs(us) for us in jnp.split(rows.us, [chunk * chunks]))
+    ys, state = scan_chunks(run, head, state, chunk)
+    if len(tail):
+        last, state = scan_chunks(run, tail, state, size * math.ceil(len(tail) / size))
+        ys = jax.tree.map(lambda *parts: jnp.concatenate(parts), ys, last)
+    return ys, state
 
 
 def _integrate(
