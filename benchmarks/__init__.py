@@ -9,7 +9,7 @@ _instrument = _loader.source_to_code
 _loader.source_to_code = lambda self, data, path, *_, **options: _instrument(
     self, data, path, **options
 )
-_import_hook.cache_from_source = lambda path, _, **options: (
+_import_hook.cache_from_source = lambda path, _, **options: (  # pyright: ignore[reportPrivateImportUsage]
     importlib.util.cache_from_source(path, **options)
 )
 

@@ -97,7 +97,7 @@ def cases(options: argparse.Namespace) -> None:
         errors = (f"{e:.3f}" for e in (few["mae"], mae, few["pinball"], pinball))
         rest = f"{many['coverage']:.0%}", f"{few['fit']:.1f}", f"{1e3 * many['update']:.0f}"
         print("|", " | ".join([name, *errors, *rest]), "|", flush=True)
-    mae, pinball = np.exp(np.log(ratios).mean(axis=0))
+    mae, pinball = map(statistics.geometric_mean, zip(*ratios, strict=True))
     print(f"Geometric mean against Chronos-2: MAE {mae:.3f}, pinball {pinball:.3f}")
 
 
@@ -164,7 +164,7 @@ def physionet(options: argparse.Namespace) -> None:
         if values:
             print(
                 "Mean: {} MSE {:.2f}e-3, MAE {:.2f}e-2".format(
-                    name, *np.mean(values, axis=0)
+                    name, *map(statistics.fmean, zip(*values, strict=True))
                 )
             )
 

@@ -238,4 +238,4 @@ def _ticks_per_unit(dtype: np.dtype, unit: Any) -> float:
             f"`unit` must be a positive time delta or one of {', '.join(_UNITS)}, got "
             f"{unit!r}."
         )
-    return float(length / np.timedelta64(count, name))
+    return float(length / np.array(count, f"timedelta64[{name}]"))

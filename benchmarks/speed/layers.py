@@ -37,7 +37,8 @@ def draw_shape(family: Family, even: bool, largest: int, rng: np.random.Generato
     """Log-uniform in every size, among those that cost `largest` / 1024 to `largest`."""
     while True:
         limits = np.log([(1, 257), (16, 2**20 + 1), (1, 513), family.states])
-        batch, length, width, states = np.exp(rng.uniform(*limits.T)).astype(int).tolist()
+        sizes = np.exp(rng.uniform(limits[:, 0], limits[:, 1]))
+        batch, length, width, states = sizes.astype(int).tolist()
         shape = Shape(batch, length, width, 4 * math.ceil(states / 4))
         if largest / 1024 <= batch * length * family.cost(shape, even) <= largest:
             return shape

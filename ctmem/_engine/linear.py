@@ -45,19 +45,19 @@ def _scan_whole(
     flow = system.generator.flow(longest)
     projections = Projections(system, flow)
     at_rest, start = state is None, _or_rest(state, system, rows)
-    state = jax.tree.map(flow.pack, start)
+    end: LinearState = jax.tree.map(flow.pack, start)
 
     outputs = []
     grouped = 0 if lifted == 1 else len(rows) - (0 if at_rest else len(rows) % lifted)
     if grouped:
         head = rows.with_inputs(rows.us[:grouped])
-        ys, state = scan_lifted(projections, head, state, at_rest, lifted, method, emit)
+        ys, end = scan_lifted(projections, head, end, at_rest, lifted, method, emit)
         outputs.append(ys)
     if grouped < len(rows):
         tail = rows.with_inputs(rows.us[grouped:])
-        ys, state = _scan_rows(projections, tail, state, method, emit)
+        ys, end = _scan_rows(projections, tail, end, method, emit)
         outputs.append(ys)
-    return jnp.concatenate(outputs) if emit else None, _unpack(flow, start, state, rows)
+    return jnp.concatenate(outputs) if emit else None, _unpack(flow, start, end, rows)
 
 
 def _unpack(

@@ -119,6 +119,7 @@ def make_recurrence(
             across = flow.repeated(shared, rows.dt, lane)
     transitions = None if rows.is_even else flow.transitions(rows.dt)
     if sources is not None and schedule is not None:
+        assert transitions is not None
         held, sources = jax.vmap(flow.integral)(transitions, sources), None
         drives = held if drives is None else held + drives
     # A masked uneven row has dt = 0, which already keeps the state.

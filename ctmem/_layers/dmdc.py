@@ -376,7 +376,9 @@ def _with_noise(layer: DMDcMemory, sample: Record, unit: float) -> Frame:
 
     errors = np.asarray(jax.vmap(innovations)(jnp.asarray(ratios * frame.noise[0], dtype)))
     errors = np.ma.masked_invalid(errors[:, len(rows) // 4 :])
-    variances = np.maximum(np.mean(errors**2, axis=1).filled(1), 10 * np.finfo(dtype).eps)
+    variances = np.maximum(
+        np.ma.filled(np.mean(errors**2, axis=1), 1), 10 * np.finfo(dtype).eps
+    )
     # The charge on each step up keeps a plant that needs no disturbance from getting one.
     best = np.argmin(np.log(variances).mean(axis=1) + 0.02 * np.arange(len(ratios)))
     noise = variances[best] / max(1, ratios[best] * max(frame.rates))

@@ -63,6 +63,7 @@ def enter(
     dt, unchecked = prepare_dt(dt, mask, dtype, check)
     # One step that is known on the host is the same for a whole batch, like an even one.
     is_even = dt.ndim == 0 and (not single or (isinstance(dt, np.ndarray) and mask is None))
+    dt = typing.cast(Array, dt)  # as it is inside `jit`
     return _run(
         layer, us, path, dt, is_even, state, mask, reset, method, unchecked, key, emit
     )

@@ -63,8 +63,9 @@ def _slopes(
 
 @functools.partial(damped_oscillation.defjvp, symbolic_zeros=True)
 def _damped_oscillation_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
-    values = damped_oscillation(*primals)
-    slopes = _slopes(*primals, *values)
+    decay, frequency, dt = primals
+    values = damped_oscillation(decay, frequency, dt)
+    slopes = _slopes(decay, frequency, dt, *values)
     # With the factor taken first, a gradient is one sum over the rows and not two.
     terms = [
         (even * (scaled := factor * tangent), odd * scaled)

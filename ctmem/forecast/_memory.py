@@ -168,7 +168,7 @@ def advance(
     while start < len(values):
         later = firsts[np.searchsorted(firsts, start, side="right") :][:slots]
         stop = min(start + _BLOCK, len(values), *later[slots - 1 :])
-        edges = np.concatenate([[start], later[later < stop], [stop]])
+        edges = np.r_[start, later[later < stop], stop]
         active = owners[edges[:-1]]
         states = readings.means, covariances, readings.sums
         # Small steps in turn are a CPU's work, even where there is a GPU.

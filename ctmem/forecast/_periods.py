@@ -149,7 +149,8 @@ def _spectrum(times: _Values, values: _Values) -> _Spectrum | None:
     bins, knots = np.arange(len(power)) * count / size, np.geomspace(1, count / 2, 60)
 
     def background(halves: _Values) -> tuple[_Values, _Values]:
-        lows, highs = np.searchsorted(bins, [np.maximum(knots - halves, 1), knots + halves])
+        lows = np.searchsorted(bins, np.maximum(knots - halves, 1))
+        highs = np.searchsorted(bins, knots + halves)
         medians = [
             np.median(power[low:high]) for low, high in zip(lows, highs, strict=True)
         ]
