@@ -86,10 +86,11 @@ class Exact(eqx.Module):
         """
         if self.chunk_size is not None:
             return min(math.ceil(self.chunk_size / group), length)
-        numbers *= self._batch
-        if self.is_parallel or self._depth * length * numbers <= _WHOLE:
+        if self.is_parallel or self._batch * self._depth * length * numbers <= _WHOLE:
             return length
-        rows = max(min(_CHUNK // numbers, length // 3), _FEWEST_ROWS)
+        # What looks like one sequence may be a member of an unseen batch.
+        rows = _CHUNK // (max(self._batch, 2) * numbers)
+        rows = max(min(rows, length // 3), _FEWEST_ROWS)
         return dividing(length, min(length, rows))
 
 
