@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._generators.pairs import ModePairs, PairFlow
+from .._generators.pairs import ModePairs
 from .chunks import Outputs, scan_chunks
 from .method import Exact
 from .recurrence import solve_recurrence
@@ -70,9 +70,7 @@ def scan_lifted(
     transitions = flow.transitions(lags)
 
     def shared(lag: int) -> Any:
-        if isinstance(flow, PairFlow):  # which has one kind of transition
-            return jax.tree.map(lambda array: array[lag], transitions)
-        return flow.transition(lags[lag], shared=True)
+        return flow._as_shared(jax.tree.map(lambda a: a[lag], transitions), lags[lag])
 
     gain, transition = projections.gain(shared(1)), shared(size)
     responses = _propagate(flow.change, transitions, slice(-1), gain)

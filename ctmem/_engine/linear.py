@@ -5,7 +5,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from .._generators.flow import AbstractFlow
-from .._generators.pairs import PairFlow
 from .._numerics.rounding import two_sum
 from .chunks import Outputs, scan_chunks
 from .lifted import lifted_size, scan_lifted
@@ -15,7 +14,7 @@ from .rows import Rows
 from .shards import join_shards
 from .state import LinearState
 from .sweeps import LONGEST_LANE
-from .system import Projections, StateSpace, collect, spread
+from .system import Projections, StateSpace, collect
 
 
 def scan_linear(
@@ -44,9 +43,8 @@ def _scan_whole(
     if not method.is_parallel:
         longest = jnp.minimum(longest, 2 * LONGEST_LANE * lifted * elapsed.max())
     flow = system.generator.flow(longest)
-    is_by_row = lifted == 1 and len(rows) > 1 and not method.is_parallel
-    if is_by_row and isinstance(flow, PairFlow):
-        flow = flow.filled()
+    if lifted == 1 and len(rows) > 1 and not method.is_parallel:
+        flow = flow._for_rows()
     projections = Projections(system, flow)
     at_rest, start = state is None, _or_rest(state, system, rows)
     end: LinearState = jax.tree.map(flow.pack, start)
@@ -89,13 +87,11 @@ def _scan_rows(
     """Both projections happen inside a chunk, so no large array of states exists."""
     flow = projections.flow
     shared = flow.transition(rows.dt, shared=True) if rows.is_even else None
-    gain = projections.gain(shared) if rows.is_even else None
+    inflows = projections.inflows(shared)
 
     def run(rows: Rows, state: LinearState) -> tuple[Outputs, LinearState]:
         us = rows.blank(rows.us)
-        sources, drives = (
-            projections.inflows(us) if gain is None else (None, spread(us, gain))
-        )
+        sources, drives = inflows(us)
         xs, state = solve_recurrence(flow, shared, rows, state, drives, method, sources)
         if not emit:
             return None, state

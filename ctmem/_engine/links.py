@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._generators.flow import AbstractFlow, Vector
-from .._generators.pairs import PairFlow
 from .._numerics.rounding import two_sum
 from .state import LinearState
 
@@ -55,8 +54,7 @@ class Stepping(eqx.Module):
     def carry(self, link: Links, x: Vector) -> Vector:
         """The row with no drive, for differentiating."""
         if link.dt is not None:
-            assert isinstance(self.flow, PairFlow)
-            transition = self.flow.with_slopes(link.transition, link.dt)
+            transition = self.flow._with_slopes(link.transition, link.dt)
             link = dataclasses.replace(link, transition=transition)
         return self.advance(link, LinearState(x), None).x
 

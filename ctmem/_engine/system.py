@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -43,7 +44,7 @@ class Projections(eqx.Module):
     """A system's matrices, with their states in the layout of its flow."""
 
     flow: AbstractFlow
-    sources: Float[Array, "in_size *layout"] | None
+    held: Float[Array, "in_size *layout"] | None
     impulses: Float[Array, "in_size *layout"] | None
     readout: Float[Array, "out_size *layout"]
     feedthrough: Float[Array, "out_size in_size"] | Float[Array, " in_size"] | None
@@ -52,28 +53,36 @@ class Projections(eqx.Module):
         held, impulse = jax.tree.map(_with_one_gradient, (system.held, system.impulse))
         pack = jax.vmap(flow.pack)
         self.flow = flow
-        self.sources = None if held is None else jax.vmap(flow.source)(pack(held.T))
+        self.held = None if held is None else pack(held.T)
         self.impulses = None if impulse is None else pack(impulse.T)
         self.readout = pack(system.readout)
         self.feedthrough = system.feedthrough
 
     def gain(self, transition: Any) -> Float[Array, "in_size *layout"]:
         """(KB + B_impulse)ᵀ: on even steps, all pathways are one projection."""
-        if self.sources is None:
+        if self.held is None:
             assert self.impulses is not None
             return self.impulses
-        held = jax.vmap(self.flow.integral, (None, 0))(transition, self.sources)
+        held = jax.vmap(self.flow._held, (None, 0))(transition, self.held)
         return held if self.impulses is None else held + self.impulses
 
     def inflows(
-        self, us: Float[Array, "time in_size"]
-    ) -> tuple[States | None, States | None]:
-        """Each row's source and impulse."""
-        sources, impulses = jax.tree.map(
-            lambda weight: spread(us, weight), (self.sources, self.impulses)
-        )
-        # Or XLA computes this product's cotangent twice, once in transposed order.
-        return lax.optimization_barrier(sources), impulses
+        self, shared: Any
+    ) -> Callable[[Array], tuple[States | None, States | None]]:
+        """What gives each row's source and drive. `shared` is None on uneven steps."""
+        if shared is not None:
+            gain = self.gain(shared)
+            return lambda us: (None, spread(us, gain))
+        source = None if self.held is None else jax.vmap(self.flow.source)(self.held)
+
+        def uneven(us: Float[Array, "time in_size"]) -> tuple[States | None, States | None]:
+            sources, impulses = jax.tree.map(
+                lambda weight: spread(us, weight), (source, self.impulses)
+            )
+            # Or XLA computes this product's cotangent twice, once in transposed order.
+            return lax.optimization_barrier(sources), impulses
+
+        return uneven
 
     def direct(self, us: Float[Array, "time in_size"]) -> Float[Array, "time out_size"]:
         """Du."""

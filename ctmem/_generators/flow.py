@@ -71,6 +71,24 @@ class AbstractFlow(eqx.Module):
         """$(A - I)^T v$."""
         return jax.linear_transpose(lambda x: self.change(transition, x), v)(v)[0]
 
+    # The rest only save time, where a flow has a shorter way.
+
+    def _held(self, transition: Any, b: Vector) -> Vector:
+        """Kb."""
+        return self.integral(transition, self.source(b))
+
+    def _as_shared(self, transition: Any, dt: Scalar) -> Any:
+        """The shared transition of `dt`, given the other kind."""
+        return self.transition(dt, shared=True)
+
+    def _with_slopes(self, transition: Any, dt: Scalar) -> Any:
+        """The transition of `dt`, given its value with no derivatives."""
+        return self.transition(dt, shared=False)
+
+    def _for_rows(self) -> "AbstractFlow":
+        """The same flow, in the layout that suits a CPU's loop over rows."""
+        return self
+
 
 class AbstractPlainFlow(AbstractFlow):
     """A flow in the coordinates of its generator's matrix."""

@@ -178,10 +178,10 @@ class ModePairs(AbstractGenerator):
     def _blocks(self) -> tuple[_Pairs, _Pairs, Float[Array, "2 pairs"]]:
         """a, d, and the two entries of N, where a block is -aI + N and N² = -d²I."""
         decay, frequency = self._rates()
-        modulus = _modulus(decay, _positive(frequency, decay))
+        modulus, inverse = _modulus(decay, _positive(frequency, decay))
         defective = np.arange(len(decay)) >= len(self.raw_frequency)
         upper = jnp.where(defective, modulus, -frequency)
-        lower = jnp.where(defective, -frequency * (frequency / modulus), frequency)
+        lower = jnp.where(defective, -frequency * (frequency * inverse), frequency)
         return decay, frequency, jnp.stack([upper, lower])
 
 
@@ -190,10 +190,19 @@ def _positive(frequency: _Pairs, decay: _Pairs) -> _Pairs:
     return jnp.maximum(frequency, 1e-10 * lax.stop_gradient(decay))
 
 
-def _modulus(decay: _Pairs, frequency: _Pairs) -> _Pairs:
-    """`jnp.hypot` of positive numbers, in a third of the kernels."""
-    scale = lax.stop_gradient(1 / (decay + frequency))
-    return jnp.sqrt((scale * decay) ** 2 + (scale * frequency) ** 2) / scale
+@jax.custom_jvp
+def _modulus(decay: _Pairs, frequency: _Pairs) -> tuple[_Pairs, _Pairs]:
+    """√(a² + d²) and its inverse. Each reused quotient is a kernel to compile."""
+    scale = 1 / (decay + frequency)
+    inverse = scale / jnp.sqrt((scale * decay) ** 2 + (scale * frequency) ** 2)
+    return 1 / inverse, inverse
+
+
+@_modulus.defjvp
+def _modulus_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    modulus, inverse = _modulus(*primals)
+    tangent = (primals[0] * inverse) * tangents[0] + (primals[1] * inverse) * tangents[1]
+    return (modulus, inverse), (tangent, -inverse * (inverse * tangent))
 
 
 def frequency_step(rotations: int) -> float:
@@ -237,7 +246,7 @@ class PairFlow(AbstractFlow):
     time_unit: float = eqx.field(static=True)
     spare: int = eqx.field(static=True, default=0)  # pairs at the end that stay at rest
 
-    def filled(self) -> "PairFlow":
+    def _for_rows(self) -> "PairFlow":
         """With spare pairs to fill a CPU's last vector, if that is at least half full.
 
         XLA would take the pairs in it one by one.
@@ -262,8 +271,10 @@ class PairFlow(AbstractFlow):
     def transition(self, dt: Scalar, *, shared: bool) -> _Transition:
         return damped_oscillation(self.decay, self.frequency, in_unit(dt, self.time_unit))
 
-    def with_slopes(self, transition: _Transition, dt: Scalar) -> _Transition:
-        """`self.transition(dt)`, from its value."""
+    def _as_shared(self, transition: _Transition, dt: Scalar) -> _Transition:
+        return transition
+
+    def _with_slopes(self, transition: _Transition, dt: Scalar) -> _Transition:
         dt = in_unit(dt, self.time_unit)
         return with_slopes(self.decay, self.frequency, dt, *transition)
 
@@ -272,14 +283,25 @@ class PairFlow(AbstractFlow):
         return even * x + odd * self.coupling * x[::-1]
 
     def source(self, b: Vector) -> Vector:
-        # J⁻¹ = -(aI + N) / (a² + d²) has the same form as A - I.
-        modulus = _modulus(self.decay, self.frequency)
-        return self.change((self.decay / modulus, 1 / modulus), b) * (
-            -self.time_unit / modulus[None]
-        )
+        return self._held((jnp.ones_like(self.decay), jnp.zeros_like(self.decay)), b)
 
     def integral(self, transition: _Transition, source: Vector) -> Vector:
         return self.change(transition, source)
+
+    def _held(self, transition: _Transition, b: Vector) -> Vector:
+        rates = self.decay, self.frequency, _modulus(self.decay, self.frequency)[1]
+        return self.change(_over_generator(transition, *rates), self.time_unit * b)
+
+
+def _over_generator(
+    transition: _Transition, a: _Pairs, d: _Pairs, inverse: _Pairs
+) -> _Transition:
+    """Its product with J⁻¹ = -(aI + N) / (a² + d²), which has the same form."""
+    even, odd = transition
+    return (
+        (odd * d * (d * inverse) - even * (a * inverse)) * inverse,
+        -(even + odd * a) * inverse * inverse,
+    )
 
 
 @jax.custom_jvp

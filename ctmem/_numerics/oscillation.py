@@ -30,11 +30,16 @@ def damped_oscillation(
     The first is a sum of two negative terms, so it does not cancel at small t, and it
     is exactly -1 once the mode has died out.
     """
-    a, d, t = lax.stop_gradient((decay, frequency, dt))
+    values = _values(*lax.stop_gradient((decay, frequency, dt)))
+    return with_slopes(decay, frequency, dt, *values)
+
+
+@jax.jit  # so that transformations pass over it
+def _values(a: _Modes, d: _Modes, t: _Step) -> tuple[_Modes, _Modes]:
     lost = _expm1(-a * t)
     sin, cos = _sin_cos_up_to_sign(d * (0.5 * t))
     amplitude = 2 * (1 + lost) * sin
-    return with_slopes(decay, frequency, dt, lost - amplitude * sin, amplitude * cos / d)
+    return lost - amplitude * sin, amplitude * cos / d
 
 
 @jax.custom_jvp
@@ -45,6 +50,7 @@ def with_slopes(
     return even, odd
 
 
+@jax.jit
 def _slopes(
     decay: _Modes, frequency: _Modes, dt: _Step, even: _Modes, odd: _Modes
 ) -> list[tuple[_Step | int, _Modes, _Modes]]:
