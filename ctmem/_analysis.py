@@ -20,8 +20,9 @@ from jaxtyping import Array, Complex, Float, PyTree
 
 from ._arguments import as_positive
 from ._engine.history import HistoryState
+from ._engine.products import collect, feed_through
 from ._engine.state import LinearState
-from ._engine.system import StateSpace, collect, feed_through
+from ._engine.system import StateSpace
 from ._generators.base import AbstractGenerator
 from ._generators.discretize import step_matrices
 from ._identify.dmdc import DMDcFit

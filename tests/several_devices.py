@@ -112,6 +112,30 @@ def check_shared_steps_in_shard_map():
     assert_close(slopes(sharded), slopes(run), 1e-5)
 
 
+def check_chunks_of_a_split_ensemble(make):
+    """The layers differ between the devices, and the rows do not."""
+    layers, rest = eqx.partition(
+        eqx.filter_vmap(make)(jr.split(KEY, 4)), eqx.is_inexact_array
+    )
+    us, dt, _, _ = random_rows(0, 11)
+    method, split = ctmem.Exact(chunk_size=4), jax.P("members")
+
+    @jax.vmap
+    def run(layer):
+        return eqx.combine(layer, rest)(us, dt, method=method, check=False)
+
+    def slopes(run, layers):
+        return jax.jit(jax.grad(lambda layers: jnp.sin(run(layers)).sum()))(layers)
+
+    mesh = jax.sharding.Mesh(jax.devices(), ("members",))
+    expected = slopes(run, layers)
+    sharded = jax.shard_map(run, mesh=mesh, in_specs=split, out_specs=split)
+    assert_close(slopes(sharded, layers), expected, 1e-5)
+    with jax.set_mesh(jax.make_mesh((4,), ("members",), (jax.sharding.AxisType.Explicit,))):
+        found = slopes(run, jax.device_put(layers, split))
+    assert_close(found, expected, 1e-5)
+
+
 def check_the_kernel_in_shard_map():
     layer, us = ctmem.SpectralMemory(3, 2, 4, key=KEY), jr.normal(KEY, (4, 10, 3))
     kernel = ctmem.Exact(parallel=True, kernel=True)
@@ -137,5 +161,9 @@ if __name__ == "__main__":
         if jax.device_count() > 1:
             check_a_batch_that_the_user_split()
             check_shared_steps_in_shard_map()
+            for kind in (ctmem.SpectralMemory, ctmem.DMDcMemory):
+                check_chunks_of_a_split_ensemble(
+                    lambda key, kind=kind: kind(3, 2, 4, key=key)
+                )
             check_the_kernel_in_shard_map()
         print_a_forecast()

@@ -99,6 +99,16 @@ def test_a_generator_is_applied_by_its_bands(generator):
     assert_close(semilinear._product(generator)(jnp.asarray(x)), J @ x, 1e-6)
 
 
+def test_a_subclass_with_another_matrix_is_applied_whole():
+    class Coupled(ctmem.ModePairs):
+        def matrix(self):
+            return super().matrix() + 0.25
+
+    generator, x = Coupled(6), np.cos(np.arange(6, dtype=np.float32))
+    expected = np.float64(generator.matrix()) @ x
+    assert_close(semilinear._product(generator)(jnp.asarray(x)), expected, 1e-6)
+
+
 def test_forward_mode_and_batches():
     layer, us = NAMED["spectral"].make(), jr.normal(KEY, (2, 5, WIDTH))
 

@@ -118,6 +118,16 @@ def test_a_large_batch_keeps_no_array_of_all_its_states():
     assert memory.temp_size_in_bytes < 256 * 1000 * 128 * 4 / 2
 
 
+def test_chunks_make_no_other_copy_of_a_batch():
+    layer, us = ctmem.SpectralMemory(128, 128, 8, key=jr.key(0)), jnp.zeros((64, 4001, 128))
+
+    def loss(layer, us):
+        return jnp.sin(jax.vmap(lambda us: layer(us, us[:, 0] ** 2, check=False))(us)).sum()
+
+    memory = jax.jit(jax.grad(loss, (0, 1))).lower(layer, us).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2.5 * us.nbytes  # the outputs and their gradient
+
+
 def test_the_blocks_of_a_stack_share_the_room_for_their_states():
     stack, us = ctmem.Stack(2, 2, 64, width=2, depth=8, key=jr.key(0)), jnp.zeros((9000, 2))
     slopes = eqx.filter_jit(eqx.filter_grad(lambda stack: stack(us, us[:, 0] ** 2).sum()))
@@ -184,6 +194,26 @@ def test_chunks_that_keep_their_states(monkeypatch, dtype, kind):
     assert "policy=<function save_only" in str(jax.make_jaxpr(lambda: layer(*rows[:2]))())
     assert_close(slopes_of(layer, *rows), whole, 1e-10)
     jax.clear_caches()
+
+
+@pytest.mark.parametrize("length", [12, 14])
+@pytest.mark.parametrize("dtype", ["float64"], indirect=True)
+def test_curvature_of_a_batch_in_chunks_that_may_overlap(dtype, length):
+    layer, (us, dt, mask, reset) = LAYERS["pairs"](), random_rows(0, length, dtype=dtype)
+    point = layer, jnp.stack([us, us[::-1]]), jnp.asarray(dt)
+
+    def curvature(method):
+        def loss(point):
+            layer, batch, dt = point
+            ys = jax.vmap(lambda us: layer(us, dt, None, mask, reset, method=method))(batch)
+            return jnp.sin(ys).sum()
+
+        def steepness(point):
+            return sum((slope**2).sum() for slope in jax.tree.leaves(jax.grad(loss)(point)))
+
+        return jax.jit(jax.value_and_grad(steepness))(point)
+
+    assert_close(curvature(ctmem.Exact(chunk_size=4)), curvature(None), 1e-10)
 
 
 def test_uneven_fractional_rows_in_groups():

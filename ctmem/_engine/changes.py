@@ -30,6 +30,8 @@ def solve_changes(
 ) -> tuple[LinearState, States]:
     """The last state with its rounding error, and the state after every row."""
     item = jax.tree.map(lambda array: array[0], rows[0])
+    every = start, rows, item
+    start, rows, item = varying_like(every, (every, jax.eval_shape(change, start.x, item)))
     closed, weights = jax.closure_convert(change, start.x, item)
     as_tree = jax.tree_util.Partial(lambda weights, *at: closed(*at, *weights), weights)
     xs, error = _solve(as_tree, rows, LinearState(*two_sum(start.x, start.error)))
@@ -51,7 +53,6 @@ def _carry(change: _Change, row: Row, x: Vector) -> Vector:
 
 @eqx.filter_custom_jvp
 def _solve(change: _Change, rows: Row, start: LinearState) -> tuple[States, Vector]:
-    start = varying_like(start, (change, rows))
     end, xs = lax.scan(functools.partial(_advance, change), start, rows)
     return xs, end.error
 

@@ -20,10 +20,11 @@ from jaxtyping import Array, Float
 from .._generators.pairs import ModePairs
 from .chunks import Outputs, scan_chunks
 from .method import Exact
+from .products import collect, project, spread
 from .recurrence import solve_recurrence
 from .rows import Rows, shift_down
 from .state import LinearState
-from .system import Projections, StateSpace, collect, spread
+from .system import Projections, StateSpace
 
 # Costs with the backward pass, in multiply-adds of a matrix product.
 _STATE = 64  # to form one state
@@ -48,7 +49,7 @@ def lifted_size(system: StateSpace, rows: Rows, method: Exact, emit: bool) -> in
             return length * by_state
         # One group needs its states only for the last one, which is seldom wanted.
         group = size**2 * ins * outs + (by_state if size < length or not emit else 0)
-        group += _COPY * size * (ins + outs) * (1 + (length % size > 0))
+        group += _COPY * size * (ins + outs) * (1 + 2 * (length % size > 0))
         setup = size * (entry * states * (ins + outs + 2) + _ENTRY * size * ins * outs)
         return math.ceil(length / size) * group + setup // method._batch
 
@@ -82,19 +83,21 @@ def scan_lifted(
     within = _toeplitz(projections, responses)
 
     def run(groups: Rows, start: LinearState) -> tuple[Outputs, LinearState]:
-        drives = spread(groups.us, to_state)
+        us = groups.blank(groups.us)
+        drives = spread(us, to_state)
         xs, state = solve_recurrence(flow, transition, groups, start, drives, method)
         if not emit:
             return None, state
-        ys = _causal_product(groups.us, within, size)
+        ys = _causal_product(us, within, size)
         if at_rest and count == 1:
             return ys, state
-        return ys + collect(shift_down(xs, start.x + start.error), from_state), state
+        before = shift_down(xs, start.x + start.error)
+        return groups.blank(ys + collect(before, from_state)), state
 
     count = math.ceil(len(rows) / size)
     chunk = method.rows_per_chunk(count, 2 * sum(within.shape) + 3 * state.x.size, size)
-    # Rows of zeros leave a state at rest, so they can fill up the first chunk.
-    padding = -len(rows) % (size * chunk) if at_rest else 0
+    # Rows of zeros leave a state at rest, so they can fill up the first group and chunk.
+    padding = -len(rows) % (size * chunk) if len(rows) % size else 0
     # In one reshape, JAX would lose the axis of a batch on an explicit mesh.
     us = jnp.pad(rows.us, [(padding, 0), (0, 0)]).ravel().reshape(-1, len(within))
     keep = method.can_keep(count * (sum(within.shape) + state.x.size))
@@ -143,4 +146,6 @@ def _causal_product(
     )
     finite = jnp.isfinite(groups)
     first_bad = jnp.where(finite, size, row_in).min(axis=1, keepdims=True)
-    return jnp.where(row_out < first_bad, jnp.where(finite, groups, 0) @ within, jnp.nan)
+    return jnp.where(
+        row_out < first_bad, project(jnp.where(finite, groups, 0), within), jnp.nan
+    )

@@ -9,12 +9,13 @@ from .._numerics.rounding import two_sum
 from .chunks import Outputs, scan_chunks
 from .lifted import lifted_size, scan_lifted
 from .method import Exact
+from .products import collect
 from .recurrence import solve_recurrence
 from .rows import Rows
 from .shards import join_shards
 from .state import LinearState
 from .sweeps import LONGEST_LANE
-from .system import Projections, StateSpace, collect
+from .system import Projections, StateSpace
 
 
 def scan_linear(

@@ -37,7 +37,7 @@ def sum_slopes(
 ) -> Stepping:
     """The gradient in what the rows share.
 
-    As sums over whole arrays it takes five times as long, since XLA writes out each factor.
+    Sums over whole arrays are slower, since XLA writes out each factor.
     """
     return over_members(_sum_slopes, (stepping, links, first, xs, cotangents))
 
@@ -46,7 +46,7 @@ def sum_slopes(
 def _sweep(reverse: bool, arrays: Any) -> tuple[Array, Array]:
     steppings, links, starts, drives = arrays
     like = links.source if drives is None else drives
-    count, length = count_members(arrays), like.shape[1]
+    count, length, layout = count_members(arrays), like.shape[1], like.shape[2:]
 
     def run(member: Array | int, results: tuple[Array, Array]) -> tuple[Array, Array]:
         stepping, start = _read((steppings, starts), member)
@@ -54,9 +54,9 @@ def _sweep(reverse: bool, arrays: Any) -> tuple[Array, Array]:
         def take(position: Array | int, carry: tuple[LinearState, Array]) -> Any:
             row = length - 1 - position if reverse else position
             link = _read(links, member, lax.min(row + int(reverse), length - 1))
-            drive = None if drives is None else read(carry[1], member, row)
+            drive = None if drives is None else read(carry[1], member, row).reshape(layout)
             state = stepping.advance(link, carry[0], drive, reverse)
-            return state, write(carry[1], state.x, member, row)
+            return state, write(carry[1], state.x.ravel(), member, row)
 
         end, xs = lax.fori_loop(0, length, take, (varying_like(start, arrays), results[0]))
         return xs, write(results[1], end.error, member)
@@ -64,7 +64,9 @@ def _sweep(reverse: bool, arrays: Any) -> tuple[Array, Array]:
     xs, errors = _zeros(count, (like, starts.x))
     if drives is not None:  # Each state takes its drive's place.
         xs = jnp.broadcast_to(drives, xs.shape)
-    return lax.fori_loop(0, count, run, varying_like((xs, errors), arrays))
+    flat = lax.collapse(xs, 2)  # or XLA stores short halves of a state number by number
+    flat, errors = lax.fori_loop(0, count, run, varying_like((flat, errors), arrays))
+    return flat.reshape(xs.shape), errors
 
 
 @jax.jit

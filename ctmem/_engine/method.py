@@ -9,7 +9,8 @@ from .kernel import has_kernel
 # Up to about 32 MB, the C library reuses memory. Beyond that each call gets fresh pages,
 # which cost more than running the chunks twice.
 _WHOLE = 7 * 2**20
-_CHUNK = 2**21
+_CHUNK = 2**22
+_KEPT = 5 * 2**20
 _FEWEST_ROWS = 8
 
 
@@ -50,7 +51,7 @@ class Exact(eqx.Module):
             default they are, unless JAX's default backend is the CPU. Set it to export
             for a GPU from a CPU.
         - `chunk_size`: how many rows have their states in memory at once. By default
-            the whole sequence if `parallel` or if the batch is small, and else a few
+            the whole sequence if `parallel` or if the batch is small, and else some 16
             megabytes of it.
         - `kernel`: whether, if `parallel`, mode pairs with no resets are swept by a Mosaic
             GPU kernel and not as a tree. By default they are on an H100 or H200, if it is
@@ -84,10 +85,7 @@ class Exact(eqx.Module):
         """Whether a sequence's inputs, states and outputs, so many `numbers` in all, fit
         beside a chunk's arrays.
         """
-        return (
-            self.chunk_size is None
-            and self._batch * self._depth * numbers <= _WHOLE - _CHUNK
-        )
+        return self.chunk_size is None and self._batch * self._depth * numbers <= _KEPT
 
     def rows_per_chunk(self, length: int, numbers: int, group: int = 1) -> int:
         """For `length` rows, each standing for `group` of the user's, whose backward pass

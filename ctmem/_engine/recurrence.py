@@ -7,14 +7,12 @@ sweep in reverse, and no loop is ever differentiated.
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, PyTree
 
 from .._generators.flow import AbstractFlow, Vector
 from .._numerics.dtypes import varying_like
@@ -26,6 +24,7 @@ from .method import Exact
 from .rows import Rows, States, shift_down
 from .state import LinearState
 from .sweeps import Recurrence, make_recurrence
+from .tangents import shear
 
 
 def solve_recurrence(
@@ -43,8 +42,7 @@ def solve_recurrence(
     on uneven steps, the integral of its source.
     """
     recurrence, drives = make_recurrence(flow, shared, rows, drives, sources, method)
-    if recurrence.links.dt is not None:  # In `shard_map`, each shard sums its own slopes.
-        recurrence = varying_like(recurrence, (recurrence, start, drives))
+    recurrence, start = varying_like((recurrence, start), (recurrence, start, drives))
     xs, error = _solve(recurrence, LinearState(*two_sum(start.x, start.error)), drives)
     return xs, LinearState(xs[-1], error)
 
@@ -88,8 +86,14 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
         right_side, (stepping, links, start.x, drives), (together, *others)
     )
     if is_apart:
-        transposed = functools.partial(sum_slopes, stepping, links, start.x, xs)
-        forcing = _add_linear(forcing, by_shared, transposed, d_stepping)
+        forcing, _ = shear(
+            forcing,
+            d_stepping,
+            lambda forcing, d_stepping: _added(forcing, by_shared(d_stepping)),
+            lambda d_stepping, cotangents: _added(
+                d_stepping, sum_slopes(stepping, links, start.x, xs, cotangents)
+            ),
+        )
     d_xs = lax.custom_linear_solve(
         lambda d_xs: d_xs - carry_all(stepping, linear.links, d_xs, zero.x),
         jnp.zeros_like(xs) if forcing is None else forcing,
@@ -99,22 +103,11 @@ def _solve_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
     return (xs, error), (d_xs, jnp.zeros_like(error))
 
 
-def _add_linear(base: Array, function: Callable, transposed: Callable, x: PyTree) -> Array:
-    """`base + function(x)`, whose backward pass is `transposed`.
-
-    It is posed as a triangular system, since JAX's `linear_call` cannot be batched.
-    """
-
-    def add(sign: int, both: Any) -> Any:
-        term = function(both[1])
-        return both if term is None else (both[0] + sign * term, both[1])
-
-    def add_transposed(_: Any, both: Any) -> Any:
-        own, terms = both[1], transposed(both[0])
-        return both[0], jax.tree.map(
-            lambda a, b: a if a is None else a + b, own, terms, is_leaf=lambda a: a is None
-        )
-
-    return lax.custom_linear_solve(
-        functools.partial(add, -1), (base, x), lambda _, both: add(1, both), add_transposed
-    )[0]
+def _added(base: Any, term: Any) -> Any:
+    """Their sum, where None is zero."""
+    return jax.tree.map(
+        lambda a, b: a if a is None or b is None else a + b,
+        base,
+        term,
+        is_leaf=lambda a: a is None,
+    )

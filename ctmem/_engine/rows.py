@@ -57,6 +57,16 @@ class Rows(eqx.Module):
     def with_inputs(self, us: Float[Array, "time size"]) -> "Rows":
         return Rows(us, self.dt, self.mask, self.reset)
 
+    def padded(self, length: int) -> "Rows":
+        """With masked rows after them, up to `length`."""
+
+        def pad(array: Array) -> Array:
+            widths = [(0, length - len(self))] + [(0, 0)] * (array.ndim - 1)
+            return jnp.pad(array, widths) if array.ndim else array
+
+        mask = jnp.ones(len(self), bool) if self.mask is None else self.mask
+        return Rows(*jax.tree.map(pad, (self.us, self.dt, mask, self.reset)))
+
     def map(self, function: Callable[[Array], Array]) -> "Rows":
         """The rows with a function applied to the input at each instant."""
         us, signal = jax.vmap(function)(self.blank(self.us)), self.signal

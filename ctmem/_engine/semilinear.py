@@ -27,9 +27,10 @@ from .changes import solve_changes
 from .chunks import Outputs
 from .method import Exact
 from .ode import ODE, Interval, Method, scan_ode
+from .products import feed_through
 from .rows import Rows
 from .state import LinearState
-from .system import StateSpace, feed_through
+from .system import StateSpace
 
 _Vector = Float[Array, " states"]
 _Matrix = Float[Array, "states states"]
@@ -77,7 +78,8 @@ def _integrator(system: Semilinear) -> Callable:
 def _product(generator: AbstractGenerator) -> Callable[[_Vector], _Vector]:
     """x ↦ Jx. A dense J has a dense gradient in every stage of a solver's step."""
     J = jnp.asarray(generator.matrix())
-    if not generator._is_ring or len(J) < 3:
+    # Not inherited, since a subclass may have another matrix.
+    if not vars(type(generator)).get("_is_ring") or len(J) < 3:
         return lambda x: matmul(J.astype(x.dtype), x)
     own = np.arange(len(J))
     bands = [J[own, np.roll(own, k)] for k in (-1, 0, 1)]

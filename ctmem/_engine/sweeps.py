@@ -60,12 +60,13 @@ def make_recurrence(
 ) -> tuple[Recurrence, States | None]:
     """With the schedule that suits the flow and the platform, and the drives for it."""
     schedule, across = _schedule(flow, rows, method), None
+    # Uneven links need no mask: such a row has dt = 0, which already keeps the state.
     if rows.is_even:
         links = Links(None, rows.mask, rows.reset)
         if schedule is _in_lanes and rows.mask is None:
             across = flow.repeated(shared, rows.dt, _lane(len(rows)))
     elif schedule is sweep_members:
-        # A masked uneven row has dt = 0, which already keeps the state.
+        # `Stepping.carry` restores the derivatives, a row at a time.
         transitions = lax.stop_gradient(flow).transitions(lax.stop_gradient(rows.dt))
         links = Links(transitions, None, rows.reset, sources, rows.dt)
     else:

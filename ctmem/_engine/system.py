@@ -3,12 +3,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from .._generators.base import AbstractGenerator
 from .._generators.flow import AbstractFlow
+from .products import feed_through, spread
 from .rows import States
 
 
@@ -74,15 +74,7 @@ class Projections(eqx.Module):
             gain = self.gain(shared)
             return lambda us: (None, spread(us, gain))
         source = None if self.held is None else jax.vmap(self.flow.source)(self.held)
-
-        def uneven(us: Float[Array, "time in_size"]) -> tuple[States | None, States | None]:
-            sources, impulses = jax.tree.map(
-                lambda weight: spread(us, weight), (source, self.impulses)
-            )
-            # Or XLA computes this product's cotangent twice, once in transposed order.
-            return lax.optimization_barrier(sources), impulses
-
-        return uneven
+        return lambda us: jax.tree.map(lambda w: spread(us, w), (source, self.impulses))
 
     def direct(self, us: Float[Array, "time in_size"]) -> Float[Array, "time out_size"]:
         """Du."""
@@ -96,31 +88,3 @@ def _with_one_gradient(weight: Array) -> Array:
 
 
 _with_one_gradient.defjvps(lambda tangent, *_: lax.optimization_barrier(tangent))
-
-
-def feed_through(
-    weight: Float[Array, "..."] | None, us: Float[Array, "time in_size"], out_size: int
-) -> Float[Array, "time out_size"]:
-    """Du, where D is a matrix, the diagonal of one, or None."""
-    if weight is None:
-        return jnp.zeros((len(us), out_size), us.dtype)
-    return us * weight[None] if weight.ndim == 1 else us @ weight.T
-
-
-def spread(
-    us: Float[Array, "time channels"], weight: Float[Array, "channels *layout"]
-) -> Float[Array, "time *layout"]:
-    """From channels to states."""
-    return (us @ _flat(weight)).reshape(len(us), *weight.shape[1:])
-
-
-def collect(
-    xs: Float[Array, "time *layout"], weight: Float[Array, "channels *layout"]
-) -> Float[Array, "time channels"]:
-    """From states to channels."""
-    return _flat(xs) @ _flat(weight).T
-
-
-def _flat(vectors: Float[Array, "count *layout"]) -> Float[Array, "count size"]:
-    # Fused with what makes the vectors, the reshape would keep that from vectorising.
-    return lax.optimization_barrier(vectors).reshape(len(vectors), -1)

@@ -11,9 +11,9 @@ from .._arguments import DEFAULT_TIMESCALES, Timescales, as_dtype, as_size, chec
 from .._engine.chunks import Outputs
 from .._engine.history import Channels, HistoryState, scan_history
 from .._engine.ode import Method
+from .._engine.products import feed_through, project
 from .._engine.rows import Rows
 from .._engine.state import LinearState
-from .._engine.system import feed_through
 from .._generators.bank import ModeBank, fractional_coefficient
 from .._numerics.dtypes import working_dtype
 from .base import AbstractMemory, Flags, Inputs, Key, Steps, or_initial
@@ -176,7 +176,9 @@ class FractionalMemory(AbstractMemory):
         if self.phasor is not None:
             real, imaginary = self.phasor[:, None] / self._centre_gain()
             past = (real * us + imaginary * self._quadrature(us, past)).astype(us.dtype)
-        return past @ self.readout.T + feed_through(self.feedthrough, us, self.out_size)
+        return project(past, self.readout.T) + feed_through(
+            self.feedthrough, us, self.out_size
+        )
 
 
 class _RelativeHistory(AbstractMemory):

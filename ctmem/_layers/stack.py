@@ -5,7 +5,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import jax.random as jr
 from jax import lax
 from jax.typing import DTypeLike
@@ -16,6 +15,7 @@ from .._engine.chunks import Outputs
 from .._engine.method import Exact
 from .._engine.ode import Method
 from .._engine.rows import Rows
+from .._engine.tangents import stack_trees
 from .._numerics.dtypes import varying_like
 from .base import AbstractMemory, Key, split_key
 from .bidirectional import Bidirectional
@@ -148,7 +148,7 @@ def _in_a_loop(
         block, state, key = eqx.combine(arrays, rest[0])
         return block._run(rows.with_inputs(hs), state, method, key, True)
 
-    stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *arrays)
+    stacked = stack_trees(arrays)
     hs, states = lax.scan(run, varying_like(rows.us, rows), stacked)  # pyright: ignore[reportArgumentType]
     return hs, tuple(
         jax.tree.map(operator.itemgetter(k), states) for k in range(len(items))

@@ -36,11 +36,26 @@ def to_complex(
 def varying_like(tree: PyTree, data: PyTree) -> PyTree:
     """The same values, typed as differing between devices wherever `data` does.
 
-    Inside `shard_map`, the carry of a loop must start with the type that it ends with.
+    Inside `shard_map`, the carry of a loop must start with the type that it ends with, and
+    a linear solve must close over nothing that varies less than its right side.
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
-    never = False
-    for leaf in filter(jnp.size, jax.tree.leaves(data)):
-        never = never & (lax.stop_gradient(leaf)[(0,) * leaf.ndim] != 0)
-    return jax.tree.map(lambda leaf: jnp.where(never, jnp.zeros_like(leaf), leaf), tree)
+
+    def axes(leaf: Any) -> frozenset:
+        is_typed = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+        return jax.typeof(leaf).manual_axis_type.varying if is_typed else frozenset()
+
+    wanted = frozenset().union(*map(axes, jax.tree.leaves(data)))
+
+    def vary(leaf: Any) -> Any:
+        missing = tuple(sorted(wanted - axes(leaf), key=str))
+        return lax.pcast(leaf, missing, to="varying") if eqx.is_array(leaf) else leaf
+
+    return jax.tree.map(vary, tree)
+
+
+def mapped_like(value: Array, data: Array) -> Array:
+    """The same value, with a copy for each member of a `vmap` over `data`."""
+    never = False & (lax.stop_gradient(data)[(0,) * data.ndim] != 0)
+    return jnp.where(never, 0, value)

@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .dtypes import varying_like
+from .dtypes import mapped_like, varying_like
 from .rounding import matmul, power_of_two_above, two_matmul, two_sum
 
 _Matrix = Float[Array, "states states"]
@@ -182,7 +182,9 @@ def scan_levels(body: Callable, carry: Any, xs: Any, levels: Int[Array, ""]) -> 
 
 def _powers(scaled: _Matrix) -> Float[Array, "terms states states"]:
     """Enough powers for the series of exp to reach round-off at a norm of 1/2."""
-    powers = jnp.stack([jnp.eye(len(scaled), dtype=scaled.dtype), scaled])
+    powers = jnp.stack(
+        [mapped_like(jnp.eye(len(scaled), dtype=scaled.dtype), scaled), scaled]
+    )
     while len(powers) < (17 if scaled.dtype == jnp.float64 else 9):
         powers = jnp.concatenate(
             [powers, jax.vmap(matmul, (0, None))(powers[1:], powers[-1])]
