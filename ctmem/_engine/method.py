@@ -51,7 +51,7 @@ class Exact(eqx.Module):
             default they are, unless JAX's default backend is the CPU. Set it to export
             for a GPU from a CPU.
         - `chunk_size`: how many rows have their states in memory at once. By default
-            the whole sequence if `parallel` or if the batch is small, and else some 16
+            the whole sequence if `parallel` or if the batch is small, and else up to 16
             megabytes of it.
         - `kernel`: whether, if `parallel`, mode pairs with no resets are swept by a Mosaic
             GPU kernel and not as a tree. By default they are on an H100 or H200, if it is
@@ -96,7 +96,7 @@ class Exact(eqx.Module):
         if self.is_parallel or self._batch * self._depth * length * numbers <= _WHOLE:
             return length
         # What looks like one sequence may be a member of an unseen batch.
-        rows = _CHUNK // (max(self._batch, 2) * numbers)
+        rows = _CHUNK // (max(self._batch, 4) * numbers)
         rows = max(min(rows, length // 3), _FEWEST_ROWS)
         return dividing(length, min(length, rows))
 
