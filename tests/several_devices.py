@@ -136,6 +136,33 @@ def check_chunks_of_a_split_ensemble(make):
     assert_close(found, expected, 1e-5)
 
 
+def check_a_mesh_of_two_axes():
+    layer, us = ctmem.SpectralMemory(4, 4, 4, key=KEY), jr.normal(KEY, (4, 11, 4))
+    dt, method = np.linspace(0, 1, 11), ctmem.Exact(chunk_size=4)
+
+    def run(layer, us):
+        return jax.vmap(lambda us: layer(us, dt, method=method, check=False))(us)
+
+    def slopes(run, us):
+        return jax.jit(jax.grad(lambda layer, us: jnp.sin(run(layer, us)).sum()))(layer, us)
+
+    def mesh(kind):
+        return jax.make_mesh((2, 2), ("batch", "channels"), (kind, kind))
+
+    expected, split = slopes(run, us), jax.P("batch")
+    partly = jax.shard_map(
+        run,
+        mesh=mesh(jax.sharding.AxisType.Auto),
+        in_specs=(jax.P(), split),
+        out_specs=split,
+        axis_names={"batch"},
+    )
+    assert_close(slopes(partly, us), expected, 1e-5)
+    with jax.set_mesh(mesh(jax.sharding.AxisType.Explicit)):
+        found = slopes(run, jax.device_put(us, jax.P("batch", None, "channels")))
+    assert_close(found, expected, 1e-5)
+
+
 def check_the_kernel_in_shard_map():
     layer, us = ctmem.SpectralMemory(3, 2, 4, key=KEY), jr.normal(KEY, (4, 10, 3))
     kernel = ctmem.Exact(parallel=True, kernel=True)
@@ -165,5 +192,6 @@ if __name__ == "__main__":
                 check_chunks_of_a_split_ensemble(
                     lambda key, kind=kind: kind(3, 2, 4, key=key)
                 )
+            check_a_mesh_of_two_axes()
             check_the_kernel_in_shard_map()
         print_a_forecast()

@@ -1,11 +1,14 @@
 """Groups, chunks and batches change the time that a layer takes, and nothing else."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import jax.random as jr
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import ctmem
 from ctmem._engine import linear
@@ -214,6 +217,14 @@ def test_curvature_of_a_batch_in_chunks_that_may_overlap(dtype, length):
         return jax.jit(jax.value_and_grad(steepness))(point)
 
     assert_close(curvature(ctmem.Exact(chunk_size=4)), curvature(None), 1e-10)
+
+
+def test_no_chunk_reaches_past_the_rows():
+    layer, (us, dt, _, _) = LAYERS["pairs"](), random_rows(0, 14)
+    run = functools.partial(layer, method=ctmem.Exact(chunk_size=4), check=False)
+    error, ys = jax.jit(checkify.checkify(run, checkify.index_checks))(us, dt)
+    assert error.get() is None
+    assert_close(ys, reference.run(layer, us, dt), 1e-5)
 
 
 def test_uneven_fractional_rows_in_groups():

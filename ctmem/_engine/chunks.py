@@ -71,15 +71,17 @@ def scan_chunks(
     def body(carry: Any, item: Any) -> tuple[Any, None]:
         us, outputs, state = carry
         chunk, us = window(item[0], us).read(us)
-        ys, state = run_chunk(state, chunk, item)
+        ys, after = run_chunk(state, chunk, item)
         if ys is not None:
             outputs = window(item[0], outputs).write(outputs, ys)
-        return (us, outputs, state), None
+        return (us, outputs, jax.tree.map(varying_like, after, state)), None
 
     first = jax.tree.map(lambda array: array[0], items)
     like, after = jax.eval_shape(run_chunk, state, rows.us[:size], first)
     # With a sign, or XLA makes the gradient's zeros by copying these.
-    zeros = None if like is None else jnp.full((length, like.shape[1]), -0.0, like.dtype)
+    zeros = jax.tree.map(
+        lambda y: lax.full((length, y.shape[1]), -0.0, y.dtype, sharding=y.sharding), like
+    )
     us = rows.us + jnp.zeros(rows.us.shape, rows.us.dtype)  # on the mesh, if one is set
     carry = us, varying_like(zeros, like), jax.tree.map(varying_like, state, after)
     (_, ys, state), _ = lax.scan(body, carry, items)
@@ -99,27 +101,37 @@ class _Window(NamedTuple):
     overlaps: bool  # whether any two windows do
 
     def values(self, whole: Array) -> Array:
-        return lax.optimization_barrier(self._slice(whole))  # or each use slices again
+        # Or XLA slices again for each use.
+        return lax.optimization_barrier(_slice(whole, self.start, self.size))
 
     def read(self, whole: Array) -> tuple[Array, Array]:
         """The chunk, and the whole to go on with."""
-        zeros = jnp.pad(whole[:0], [(0, self.size), (0, 0)])  # linear in it, as JAX asks
-        return shear(zeros, whole, self._to_chunk, self._to_whole)
+        return shear(_zeros(whole, self.size), whole, self._to_chunk, self._to_whole)
 
     def write(self, whole: Array, chunk: Array) -> Array:
         """Adds the chunk to a whole that began as zeros."""
+        whole += _zeros(chunk, len(whole))
         return shear(whole, varying_like(chunk, whole), self._to_whole, self._to_chunk)[0]
 
     def _to_chunk(self, chunk: Array, whole: Array) -> Array:
         return chunk + self.values(whole)
 
     def _to_whole(self, whole: Array, chunk: Array) -> Array:
-        total = self._slice(whole) + chunk if self.overlaps else chunk
+        if self.overlaps:
+            chunk += _slice(whole, self.start, self.size)
         return lax.dynamic_update_slice_in_dim(
-            whole, total, self.start, 0, allow_negative_indices=False
+            whole, chunk, self.start, 0, allow_negative_indices=False
         )
 
-    def _slice(self, whole: Array) -> Array:
-        return lax.dynamic_slice_in_dim(
-            whole, self.start, self.size, allow_negative_indices=False
-        )
+
+@functools.partial(jax.jit, static_argnums=2)  # or `checkify` fails on it in a checkpoint
+def _slice(whole: Array, start: Array, size: int) -> Array:
+    return lax.dynamic_slice_in_dim(whole, start, size, allow_negative_indices=False)
+
+
+def _zeros(like: Array, length: int) -> Array:
+    """Rows of zeros that count as linear in `like`, and that XLA drops.
+
+    Before jax 0.12, one side of a shear cannot have a tangent unless the other has.
+    """
+    return jnp.pad(like[:0], [(0, length), (0, 0)])

@@ -43,8 +43,9 @@ def varying_like(tree: PyTree, data: PyTree) -> PyTree:
         return tree
 
     def axes(leaf: Any) -> frozenset:
-        is_typed = isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
-        return jax.typeof(leaf).manual_axis_type.varying if is_typed else frozenset()
+        kind = jax.typeof(leaf) if isinstance(leaf, jax.Array) else leaf
+        manual = getattr(kind, "manual_axis_type", None)
+        return frozenset() if manual is None else manual.varying
 
     wanted = frozenset().union(*map(axes, jax.tree.leaves(data)))
 
@@ -57,5 +58,5 @@ def varying_like(tree: PyTree, data: PyTree) -> PyTree:
 
 def mapped_like(value: Array, data: Array) -> Array:
     """The same value, with a copy for each member of a `vmap` over `data`."""
-    never = False & (lax.stop_gradient(data)[(0,) * data.ndim] != 0)
+    never = False & jnp.isnan(data).any()
     return jnp.where(never, 0, value)
